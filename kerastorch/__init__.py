@@ -1,0 +1,5 @@
+"""Keras's training interface for any PyTorch module."""
+
+from kerastorch import utils
+
+__all__ = ["utils"]
