@@ -1,0 +1,49 @@
+"""The record that `fit` returns."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from kerastorch.callbacks.callback import Callback
+from kerastorch.callbacks.reporting import plain
+from kerastorch.protocols import Logs, State
+
+
+class History(Callback):
+    """Each epoch's logs. Every list in `history` lines up with `epoch`: NaN stands where a key was not logged.
+
+    >>> model = kt.Model(nn.Linear(2, 1))
+    >>> model.compile("sgd", "mse")
+    >>> history = model.fit(np.ones((8, 2)), np.ones(8), epochs=2, validation_split=0.5, validation_freq=2, verbose=0)
+    >>> history.epoch, history.history["val_loss"][0]
+    ([0, 1], nan)
+    """
+
+    def __init__(self) -> None:
+        self.epoch: list[int] = []
+        self.history: dict[str, list[Any]] = {}
+
+    def set_model(self, model: Any) -> None:
+        if self.model not in (None, model):
+            self.epoch, self.history = [], {}
+        super().set_model(model)
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        if self.model is not None:
+            self.model.history = self
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        logs = logs or {}
+        for key in logs:
+            if key not in self.history:
+                self.history[key] = [math.nan] * len(self.epoch)
+        for key, values in self.history.items():
+            values.append(plain(logs.get(key, math.nan)))
+        self.epoch.append(epoch)
+
+    def state_dict(self) -> State:
+        return {"epoch": self.epoch, "history": self.history}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.epoch = list(state["epoch"])
+        self.history = {key: list(values) for key, values in state["history"].items()}
