@@ -1,5 +1,5 @@
 """Keras's training interface for any PyTorch module."""
 
-from kerastorch import utils
+from kerastorch import optimizers, utils
 
-__all__ = ["utils"]
+__all__ = ["optimizers", "utils"]

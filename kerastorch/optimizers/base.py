@@ -1,0 +1,477 @@
+"""What every optimizer does around its own rule: accumulate, clip, decay, average, count and keep state."""
+
+import functools
+import inspect
+import re
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any, Self, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from kerastorch._torch import foreach, is_tracing
+from kerastorch.optimizers import checks, clipping, schedules
+from kerastorch.optimizers.tensors import Scalars, Slot, as_real, gathered, is_sharded, laid_like, sharded_like
+from kerastorch.protocols import State, Stateful
+from kerastorch.utils.config import Configurable
+from kerastorch.utils.errors import did_you_mean
+
+LearningRate: TypeAlias = float | Callable[..., Any]
+Grads: TypeAlias = Sequence[Tensor | None]
+
+AVERAGE, ACCUMULATOR = "average", "gradient_accumulator"
+
+
+class Optimizer(Configurable):
+    """The base of all optimizers, and the options that they share.
+
+    `weight_decay` is decoupled. `clipnorm` clips each gradient, `global_clipnorm` all of them together, and
+    `clipvalue` each element. `use_ema` keeps a moving average of the weights, which replaces them when `fit` ends.
+    `gradient_accumulation_steps` updates once for that many batches, with their mean gradient.
+
+    >>> weight = nn.Parameter(torch.zeros(2))
+    >>> optimizer = kt.optimizers.SGD(0.5, clipvalue=1)
+    >>> optimizer.apply([torch.tensor([0.5, 9.0])], [weight])
+    True
+    >>> weight.tolist()
+    [-0.25, -0.5]
+    """
+
+    traceable = True
+    needs_closure = False
+    torch_optimizer: torch.optim.Optimizer | None = None
+    param_groups: list[dict[str, Any]]
+
+    def __init__(
+        self,
+        weight_decay: float | None = None,
+        clipnorm: float | None = None,
+        clipvalue: float | None = None,
+        global_clipnorm: float | None = None,
+        use_ema: bool = False,
+        ema_momentum: float = 0.99,
+        ema_overwrite_frequency: int | None = None,
+        loss_scale_factor: float | None = None,
+        gradient_accumulation_steps: int | None = None,
+        name: str | None = None,
+        **unknown: Any,
+    ) -> None:
+        for key in unknown:
+            hint = did_you_mean("learning_rate" if key == "lr" else key, self._argument_names())
+            raise ValueError(f"{type(self).__name__} has no argument {key!r}.{hint}")
+        if sum(limit is not None for limit in (clipnorm, clipvalue, global_clipnorm)) > 1:
+            raise ValueError("Pass only one of clipnorm, clipvalue and global_clipnorm.")
+        self.weight_decay = weight_decay and checks.number("weight_decay", weight_decay)
+        self.clipnorm = clipnorm and checks.number("clipnorm", clipnorm)
+        self.clipvalue = clipvalue and checks.number("clipvalue", clipvalue)
+        self.global_clipnorm = global_clipnorm and checks.number("global_clipnorm", global_clipnorm)
+        self.use_ema = use_ema
+        self.ema_momentum = checks.number("ema_momentum", ema_momentum, high=1)
+        self.ema_overwrite_frequency = ema_overwrite_frequency and checks.count(
+            "ema_overwrite_frequency", ema_overwrite_frequency
+        )
+        self.loss_scale_factor = loss_scale_factor  # Only kept: gradients arrive here unscaled.
+        self.gradient_accumulation_steps = gradient_accumulation_steps and checks.count(
+            "gradient_accumulation_steps", gradient_accumulation_steps
+        )
+        self.name = name or type(self).__name__.lower()
+
+        self.built = False
+        self.names: list[str] = []
+        self.parameters: list[Tensor] = []
+        self.slots: dict[str, dict[str, Tensor]] = {}
+        self.schedule: Callable[..., Any] | None = None
+        self.steps = 0  # Batches seen, which is what schedules count.
+        self.updates = 0
+        self.ema_swapped = False
+        self._pending = 0  # Batches in the open accumulation window,
+        self._window: dict[int, int] = {}  # and the parameters that they reached, with sparse_dim if sparse.
+        self._applies, self._overwrites, self._opens_window = True, False, True
+        self._no_decay: list[str] = []
+        self._no_decay_parameters: list[Tensor] = []
+        self._scalars = Scalars([])
+        self._version = 0  # Goes up when tensors are replaced, which makes traces of `update` stale.
+        self._settings: Callable[[Any], Hashable] = attrgetter("_version")
+
+    # What a subclass provides
+
+    def _get_rate(self) -> float:
+        raise NotImplementedError
+
+    def _set_rate(self, rate: float) -> None:
+        raise NotImplementedError
+
+    def _begin_update(self) -> None:
+        """Host-side work for update number `self.updates`, counted from 1."""
+
+    def _update_weights(self, indices: list[int], grads: list[Tensor]) -> None:
+        """Decay and step the parameters at `indices`."""
+        raise NotImplementedError(f"{type(self).__name__} has no rule. Write yours as a torch.optim.Optimizer.")
+
+    def _rule_slots(self, index: int) -> dict[str, Slot]:
+        return {}
+
+    # Settings
+
+    @property
+    def iterations(self) -> int:
+        """The number of updates so far, as in Keras. Under accumulation, `steps` counts the batches."""
+        return self.updates
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate of the next step. Set it to a number or to a schedule."""
+        return self._get_rate() if self.schedule is None else _evaluate(self.schedule, self.steps)
+
+    @learning_rate.setter
+    def learning_rate(self, rate: LearningRate) -> None:
+        if callable(rate):
+            self.schedule = rate
+        elif self.schedule is not None:
+            raise TypeError(
+                "This optimizer's learning rate follows a schedule, so it cannot be set. "
+                "Create the optimizer with a number as its learning_rate."
+            )
+        else:
+            self._set_rate(checks.number("learning_rate", rate))
+
+    def exclude_from_weight_decay(
+        self, var_list: Iterable[Tensor] | None = None, var_names: Iterable[str] | None = None
+    ) -> None:
+        """Spare these parameters, and those whose names contain one of these regular expressions."""
+        self._no_decay_parameters = [var_list] if isinstance(var_list, Tensor) else list(var_list or ())
+        self._no_decay = [var_names] if isinstance(var_names, str) else list(var_names or ())
+        self._name_exclusions()
+        self._invalidate()
+
+    def _name_exclusions(self) -> None:
+        # Unlike identities, names survive sharding and saving.
+        spared = {id(parameter) for parameter in self._no_decay_parameters}
+        found = [name for name, parameter in zip(self.names, self.parameters, strict=True) if id(parameter) in spared]
+        self._no_decay = list(dict.fromkeys(self._no_decay + [f"^{re.escape(name)}$" for name in found]))
+
+    def _decays(self, index: int) -> bool:
+        return not any(re.search(pattern, self.names[index]) for pattern in self._no_decay)
+
+    @classmethod
+    @functools.cache
+    def _argument_names(cls) -> list[str]:
+        """The constructor's keywords, with those that it passes on to its bases."""
+        names: list[str] = []
+        for owner in cls.__mro__[: cls.__mro__.index(Optimizer) + 1]:
+            if "__init__" in vars(owner):
+                arguments = list(inspect.signature(vars(owner)["__init__"]).parameters.values())[1:]
+                names += [a.name for a in arguments if a.kind not in (a.VAR_POSITIONAL, a.VAR_KEYWORD)]
+                if not any(a.kind == a.VAR_KEYWORD for a in arguments):
+                    break
+        return list(dict.fromkeys(names))
+
+    def get_config(self) -> dict[str, Any]:
+        """The current settings, as `from_config` takes them."""
+        config = {name: getattr(self, name) for name in self._argument_names() if hasattr(self, name)}
+        if self.schedule is not None:
+            config["learning_rate"] = self.schedule
+        return config | ({"exclude_from_weight_decay": self._no_decay} if self._no_decay else {})
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        arguments = dict(config)
+        spared = arguments.pop("exclude_from_weight_decay", None)
+        optimizer = cls(**arguments)
+        optimizer.exclude_from_weight_decay(var_names=spared)
+        return optimizer
+
+    # Binding to parameters
+
+    def build(self, named_parameters: Mapping[str, Tensor] | Iterable[Tensor], module: nn.Module | None = None) -> None:
+        """Bind to parameters, frozen ones included. `module` tells some rules which layers own them."""
+        if not isinstance(named_parameters, Mapping):
+            named_parameters = {str(index): parameter for index, parameter in enumerate(named_parameters)}
+        chosen = self._choose(named_parameters, module)
+        before = dict(zip(self.names, self.parameters, strict=True))
+        if list(chosen) != self.names or any(before[name] is not parameter for name, parameter in chosen.items()):
+            self._rebind(before, chosen)
+        # A frozen weight must not be overwritten by an average from the time when it trained.
+        frozen = [n for n in self.slots.get(AVERAGE, ()) if not chosen[n].requires_grad and not self.ema_swapped]
+        for name in frozen:
+            del self.slots[AVERAGE][name]
+            self._invalidate()
+        numbers = [n for n in self._argument_names() if isinstance(vars(self).get(n, ""), float | int | None)]
+        self._settings = attrgetter("_version", *numbers)
+        self.built = True
+        self.match_layout()
+
+    def _choose(self, named: Mapping[str, Tensor], module: nn.Module | None) -> dict[str, Tensor]:
+        """The parameters that this optimizer trains."""
+        return dict(named)
+
+    def _rebind(self, before: dict[str, Tensor], chosen: dict[str, Tensor]) -> None:
+        new_names = {id(parameter): name for name, parameter in chosen.items()}
+        renamed = {name: new_names[id(parameter)] for name, parameter in before.items() if id(parameter) in new_names}
+        renamed |= {name: name for name in before if is_sharded(chosen.get(name)) and not is_sharded(before[name])}
+        if before and not renamed:
+            raise ValueError("This optimizer already trains another module. Create a new one for each model.")
+        self.slots = {
+            slot: {renamed[name]: tensor for name, tensor in tensors.items() if name in renamed}
+            for slot, tensors in self.slots.items()
+        }
+        position = {name: index for index, name in enumerate(chosen)}
+        self._window = {
+            position[renamed[self.names[i]]]: sparse for i, sparse in self._window.items() if self.names[i] in renamed
+        }
+        self.names, self.parameters = list(chosen), list(chosen.values())
+        self._name_exclusions()
+        self._invalidate()
+
+    def match_layout(self) -> None:
+        """Give slots the strides, device and dtype that their parameters have now."""
+        scalars = Scalars(self.parameters)
+        if not scalars.places.keys() <= self._scalars.places.keys():
+            self._scalars = scalars
+            self._invalidate()
+        for index, (name, parameter) in enumerate(zip(self.names, self.parameters, strict=True)):
+            for slot, tensors in self.slots.items():
+                if name not in tensors:
+                    continue
+                old, weight, spec = tensors[name], as_real(parameter.detach()), self._slots_of(index).get(slot, Slot())
+                if old.shape != (spec.shape or weight.shape):  # The parameter was resized, so it starts afresh.
+                    tensors[name] = spec.create(weight)
+                else:
+                    tensors[name] = laid_like(weight if spec.shape is None else spec.create(weight), old)
+                if tensors[name] is not old:
+                    self._invalidate()
+
+    def _invalidate(self) -> None:
+        self._version += 1
+
+    def _slots_of(self, index: int) -> dict[str, Slot]:
+        slots = self._rule_slots(index)
+        if self.use_ema:
+            slots[AVERAGE] = Slot(fill=None)
+        if self.gradient_accumulation_steps:
+            slots[ACCUMULATOR] = Slot()
+        return slots
+
+    def allocate(self, indices: Iterable[int]) -> None:
+        """Create the slots of the parameters at these positions. Their first gradient does so too."""
+        for index in indices:
+            for slot, spec in self._slots_of(index).items():
+                if self.names[index] not in self.slots.setdefault(slot, {}):
+                    if is_tracing():
+                        raise RuntimeError("Slots must exist before update() is traced: call allocate() first.")
+                    self.slots[slot][self.names[index]] = spec.create(as_real(self.parameters[index]))
+
+    def _slot_list(self, slot: str, indices: list[int]) -> list[Tensor]:
+        tensors = self.slots.get(slot, {})
+        self.allocate([index for index in indices if self.names[index] not in tensors])
+        return [self.slots[slot][self.names[index]] for index in indices]
+
+    def tensors(self) -> list[Tensor]:
+        """Every tensor that `update` reads or writes, but for parameters and gradients."""
+        owned = [*self.slots.values(), *self._scalars.places.values()]
+        return [tensor for tensors in owned for tensor in tensors.values()]
+
+    # Stepping
+
+    def apply(self, grads: Grads, trainable_variables: Iterable[Tensor] | None = None) -> bool:
+        """Take one step, and say whether it changed the weights. None skips a parameter."""
+        if trainable_variables is not None:
+            grads = self._aligned(grads, list(trainable_variables))
+        self.begin_step()
+        self.update(grads)
+        return self._applies
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Tensor]]) -> bool:
+        """`apply`, for pairs of a gradient and its parameter."""
+        grads, variables = zip(*grads_and_vars, strict=True)
+        return self.apply(grads, variables)
+
+    def _aligned(self, grads: Grads, variables: list[Tensor]) -> Grads:
+        if not self.built:
+            self.build(variables)
+        by_identity = {id(variable): grad for variable, grad in zip(variables, grads, strict=True)}
+        aligned = [by_identity.pop(id(parameter), None) for parameter in self.parameters]
+        if by_identity:
+            raise ValueError(f"{len(by_identity)} of these variables are not among this optimizer's parameters.")
+        return aligned
+
+    def begin_step(self) -> Hashable:
+        """Do a step's host-side work. Steps with equal keys run the same tensor operations in `update`."""
+        if self.schedule is not None:
+            self._set_rate(_evaluate(self.schedule, self.steps))
+        self.steps += 1
+        self._opens_window = not self._pending
+        self._pending += 1
+        self._begin(applies=self._pending >= (self.gradient_accumulation_steps or 1))
+        return self._applies, self._overwrites, self._settings(self)
+
+    def _begin(self, applies: bool) -> None:
+        self._applies = applies
+        if self.use_ema:
+            self.ema_swapped = False
+            self._scalars.write("ema_weight", 1 - self.ema_momentum if self.updates else 1.0)
+            every = self.ema_overwrite_frequency
+            self._overwrites = bool(every and (self.updates + 1) % every == 0)
+        if applies:
+            if self.gradient_accumulation_steps:
+                self._scalars.write("window", self._pending)
+            self._pending = 0
+            self.updates += 1
+            self._begin_update()
+
+    def update(self, grads: Grads) -> None:
+        """Do the tensor work of the step that `begin_step` began, all of it in place."""
+        if len(grads) != len(self.parameters):
+            raise ValueError(f"Got {len(grads)} gradients for {len(self.parameters)} parameters. Call build() first.")
+        indices = [index for index, grad in enumerate(grads) if grad is not None]
+        present = [grad for grad in grads if grad is not None]
+        with torch.set_grad_enabled(False):
+            if self.use_ema and indices:
+                self._slot_list(AVERAGE, indices)
+            if self.gradient_accumulation_steps:
+                self._accumulate(indices, present)
+                indices, present = self._drain() if self._applies else ([], [])
+            if indices:
+                if self.clipnorm or self.global_clipnorm or self.clipvalue:
+                    present = self._clip(present)
+                self._update_weights(indices, present)
+            if self.use_ema:
+                self._average()
+
+    def flush(self) -> bool:
+        """Apply an accumulation window that was cut short, if there is one."""
+        if not self._pending:
+            return False
+        self._opens_window = False
+        self._begin(applies=True)
+        self.update([None] * len(self.parameters))
+        return True
+
+    def _accumulate(self, indices: list[int], grads: list[Tensor]) -> None:
+        reached = {i: grad.sparse_dim() if grad.is_sparse else 0 for i, grad in zip(indices, grads, strict=True)}
+        self._window = reached if self._opens_window else self._window | reached
+        if indices:
+            foreach.add_(self._slot_list(ACCUMULATOR, indices), [as_real(grad) for grad in grads])
+
+    def _drain(self) -> tuple[list[int], list[Tensor]]:
+        indices, means = sorted(self._window), []
+        for index in indices:
+            parameter, total = self.parameters[index], self.slots[ACCUMULATOR][self.names[index]]
+            mean = total / self._scalars.near(parameter)["window"]
+            mean = torch.view_as_complex(mean) if parameter.is_complex() else mean
+            means.append(mean.to_sparse(self._window[index]) if self._window[index] else mean)
+            total.zero_()
+        return indices, means
+
+    def _clip(self, grads: list[Tensor]) -> list[Tensor]:
+        if self.clipnorm:
+            return clipping.clip_each_by_norm(grads, self.clipnorm)
+        if self.global_clipnorm:
+            return clipping.clip_by_global_norm(grads, self.global_clipnorm)
+        return clipping.clip_by_value(grads, self.clipvalue) if self.clipvalue else grads
+
+    # The moving average of the weights
+
+    def _averages(self) -> list[tuple[Tensor, Tensor]]:
+        averages = self.slots.get(AVERAGE, {})
+        return [(as_real(p), averages[n]) for n, p in zip(self.names, self.parameters, strict=True) if n in averages]
+
+    def _average(self) -> None:
+        for weight, average in self._averages():
+            average.lerp_(weight, self._scalars.near(weight)["ema_weight"].to(weight.dtype))
+            if self._overwrites:
+                weight.copy_(average)
+
+    @torch.no_grad()
+    def swap_ema(self) -> None:
+        """Exchange the weights with their averages. `ema_swapped` says whether the module holds the averages."""
+        for weight, average in self._averages():
+            kept = weight.clone()
+            weight.copy_(average)
+            average.copy_(kept)
+        self.ema_swapped = not self.ema_swapped
+
+    @torch.no_grad()
+    def finalize(self) -> None:
+        """Replace the weights by their averages, if `use_ema` is on."""
+        if self.ema_swapped:
+            self.swap_ema()
+        for weight, average in self._averages():
+            weight.copy_(average)
+
+    # State
+
+    def state_dict(self) -> State:
+        """Counters, the rate, and slots by parameter name. Sharded slots are gathered, so every process calls this."""
+        return {
+            "kind": self._kind(),
+            "iterations": self.updates,
+            "steps": self.steps,
+            "pending": self._pending,
+            "window": {self.names[index]: sparse for index, sparse in self._window.items() if self._pending},
+            "ema_swapped": self.ema_swapped,
+            "learning_rate": self._get_rate(),
+            "schedule": self.schedule.state_dict() if isinstance(self.schedule, Stateful) else None,
+            "slots": {slot: {n: gathered(t) for n, t in tensors.items()} for slot, tensors in self.slots.items()},
+        }
+
+    def _kind(self) -> str:
+        return type(self).__name__
+
+    def check_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Raise the ValueError that `load_state_dict` would, and change nothing."""
+        if state.get("kind") != self._kind():
+            raise ValueError(f"The saved optimizer is {state.get('kind')}, but this one is {self._kind()}.")
+        if missing := self._state_keys() - state.keys():
+            raise ValueError(f"The optimizer's state lacks {sorted(missing)}.")
+        for counter in ("iterations", "steps", "pending"):
+            checks.count(f"The optimizer's saved {counter}", state[counter], low=0)
+        position = {name: index for index, name in enumerate(self.names)}
+        for name in dict.fromkeys([*state["window"], *(name for held in state["slots"].values() for name in held)]):
+            if name not in position:
+                raise ValueError(f"The optimizer's state is for {name!r}, which is not among its parameters.")
+            specs, weight = self._slots_of(position[name]), as_real(self.parameters[position[name]])
+            saved = {slot: held[name] for slot, held in state["slots"].items() if name in held}
+            needed = self._rule_slots(position[name]).keys() | ({ACCUMULATOR} if name in state["window"] else set())
+            if not needed <= saved.keys() <= specs.keys():
+                raise ValueError(
+                    f"The saved optimizer has the slots {sorted(saved)} for {name!r}, but this one has "
+                    f"{sorted(specs)}. Create it with the options that it was saved with."
+                )
+            for slot, value in saved.items():
+                expected, found = tuple(specs[slot].shape or weight.shape), tuple(getattr(value, "shape", "?"))
+                if found != expected:
+                    raise ValueError(f"The saved {slot!r} of {name!r} has shape {found}, but {expected} is needed.")
+
+    def _state_keys(self) -> set[str]:
+        return {"iterations", "steps", "pending", "window", "ema_swapped", "learning_rate", "schedule", "slots"}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Check `state`, then copy it into the existing tensors."""
+        self.check_state_dict(state)
+        position = {name: index for index, name in enumerate(self.names)}
+        for slot, tensors in self.slots.items():
+            for name in tensors.keys() - state["slots"].get(slot, {}).keys():
+                del tensors[name]
+                self._invalidate()
+        for slot, saved in state["slots"].items():
+            for name, target in zip(saved, self._slot_list(slot, [position[n] for n in saved]), strict=True):
+                target.copy_(sharded_like(target, torch.as_tensor(saved[name])))
+        self.updates, self.steps, self._pending = int(state["iterations"]), int(state["steps"]), int(state["pending"])
+        if self._pending:
+            self._window = {position[name]: sparse for name, sparse in state["window"].items()}
+        self.ema_swapped = bool(state["ema_swapped"])
+        self._set_rate(float(state["learning_rate"]))
+        if isinstance(self.schedule, Stateful) and state["schedule"] is not None:
+            self.schedule.load_state_dict(state["schedule"])
+
+
+def _evaluate(schedule: Callable[..., Any], step: int) -> float:
+    if type(schedule).__module__ == schedules.__name__:
+        return schedule(step)
+    takes_step = isinstance(schedule, schedules.LearningRateSchedule) or inspect.signature(schedule).parameters
+    # A tensor, as in Keras, where schedules rely on `step ** -0.5` being infinite at step 0.
+    rate = schedule(torch.tensor(step)) if takes_step else schedule()
+    return checks.number(f"The scheduled learning rate at step {step}", rate)

@@ -1,0 +1,71 @@
+"""Rules whose only memory is a momentum."""
+
+from typing import Any
+
+from torch import Tensor
+
+from kerastorch._torch import foreach
+from kerastorch.optimizers import checks
+from kerastorch.optimizers.base import LearningRate
+from kerastorch.optimizers.rule import Group, RuleOptimizer, subtract_scaled_
+from kerastorch.optimizers.tensors import Slot
+
+
+class SGD(RuleOptimizer):
+    """Gradient descent. As in Keras, and unlike torch.optim, the rate is inside the momentum.
+
+    >>> weight = nn.Parameter(torch.zeros(1))
+    >>> _ = kt.optimizers.SGD(0.5, momentum=0.9).apply([torch.tensor([3.0])], [weight])
+    >>> weight.item()
+    -1.5
+    """
+
+    def __init__(
+        self,
+        learning_rate: LearningRate = 0.01,
+        momentum: float = 0.0,
+        nesterov: bool = False,
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        super().__init__(learning_rate, *args, **options)
+        self.momentum = checks.number("momentum", momentum, high=1)
+        self.nesterov = nesterov
+
+    def _rule_slots(self, index: int) -> dict[str, Slot]:
+        return {"momentum": Slot()} if self.momentum else {}
+
+    def _step(self, group: Group, grads: list[Tensor]) -> None:
+        if self.momentum:
+            momenta = group.slots["momentum"]
+            foreach.mul_(momenta, self.momentum)
+            subtract_scaled_(momenta, grads, group.scalars["rate"])
+            foreach.add_(group.weights, momenta, alpha=self.momentum if self.nesterov else 1)
+        if self.nesterov or not self.momentum:
+            subtract_scaled_(group.weights, grads, group.scalars["rate"])
+
+
+class Lion(RuleOptimizer):
+    """Moves every weight by the rate, in the direction of the momentum's sign.
+
+    >>> weight = nn.Parameter(torch.zeros(2))
+    >>> _ = kt.optimizers.Lion(0.5).apply([torch.tensor([3.0, -0.1])], [weight])
+    >>> weight.tolist()
+    [-0.5, 0.5]
+    """
+
+    def __init__(
+        self, learning_rate: LearningRate = 0.001, beta_1: float = 0.9, beta_2: float = 0.99, *args: Any, **options: Any
+    ) -> None:
+        super().__init__(learning_rate, *args, **options)
+        self.beta_1 = checks.number("beta_1", beta_1, high=1)
+        self.beta_2 = checks.number("beta_2", beta_2, high=1)
+
+    def _rule_slots(self, index: int) -> dict[str, Slot]:
+        return {"momentum": Slot()}
+
+    def _step(self, group: Group, grads: list[Tensor]) -> None:
+        directions = foreach.lerp(group.slots["momentum"], grads, 1 - self.beta_1)
+        foreach.sign_(directions)
+        subtract_scaled_(group.weights, directions, group.scalars["rate"])
+        foreach.lerp_(group.slots["momentum"], grads, 1 - self.beta_2)

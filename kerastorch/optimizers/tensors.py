@@ -1,0 +1,82 @@
+"""The tensors that an optimizer owns: per-step scalars, and slots laid out like their parameters."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Slot(NamedTuple):
+    """How a slot starts: filled with `fill`, or as a copy of its weight if that is None."""
+
+    fill: float | None = 0.0
+    shape: tuple[int, ...] | None = None  # None: the weight's own
+
+    def create(self, weight: Tensor) -> Tensor:
+        weight = weight.detach()
+        if self.fill is None:
+            return weight.clone()
+        if self.shape is None:
+            return torch.full_like(weight, self.fill)
+        return weight.new_full(self.shape, self.fill)
+
+
+class Scalars:
+    """Numbers that change between steps, kept in 0-d tensors so that a traced update reads the current ones."""
+
+    def __init__(self, parameters: Iterable[Tensor]) -> None:
+        self.places: dict[tuple[torch.device, torch.dtype], dict[str, Tensor]] = {_place(p): {} for p in parameters}
+        self._values: dict[str, float] = {}
+
+    def write(self, name: str, value: float) -> None:
+        if self._values.get(name) == value:
+            return
+        self._values[name] = value
+        for (device, dtype), tensors in self.places.items():
+            if name in tensors:
+                tensors[name].fill_(value)
+            else:
+                tensors[name] = torch.full((), value, device=device, dtype=dtype)
+
+    def near(self, parameter: Tensor) -> dict[str, Tensor]:
+        """The copies on the parameter's device."""
+        return self.places[_place(parameter)]
+
+
+def _place(parameter: Tensor) -> tuple[torch.device, torch.dtype]:
+    return parameter.device, torch.promote_types(parameter.dtype.to_real(), torch.float32)
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """A complex tensor as pairs of reals, which is how torch.optim trains them too."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def is_sharded(tensor: Any) -> bool:
+    """Whether this is a DTensor, told without importing torch.distributed."""
+    return hasattr(tensor, "device_mesh")
+
+
+def gathered(value: Any) -> Any:
+    """The whole of a sharded tensor (every process must ask). Anything else is returned as it is."""
+    return value.full_tensor() if is_sharded(value) else value
+
+
+def sharded_like(target: Any, value: Tensor) -> Tensor:
+    """This process's part of `value`, if `target` is sharded."""
+    if not is_sharded(target) or is_sharded(value):
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value.to(target.device), target.device_mesh, target.placements, src_data_rank=None)
+
+
+def laid_like(target: Tensor, value: Tensor) -> Tensor:
+    """`value` with the strides, device, dtype and sharding of `target`; itself if it has them already."""
+    if value.shape != target.shape:
+        raise ValueError(f"A tensor of shape {tuple(value.shape)} cannot update one of shape {tuple(target.shape)}.")
+    value = sharded_like(target, value)
+    if (value.stride(), value.device, value.dtype) == (target.stride(), target.device, target.dtype):
+        return value
+    return torch.empty_like(target).copy_(value)

@@ -1,0 +1,269 @@
+"""A torch.optim optimizer behind the interface of ours, stepped through its own `step()`."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kerastorch._torch import tree_map
+from kerastorch.optimizers.base import Grads, LearningRate, Optimizer
+from kerastorch.optimizers.tensors import gathered, is_sharded, laid_like, sharded_like
+from kerastorch.protocols import State
+from kerastorch.utils.errors import unknown
+
+# The only classes that a saved file can name.
+_STOCK: dict[str, type] = {
+    name: found
+    for name, found in vars(torch.optim).items()
+    if isinstance(found, type) and torch.optim.Optimizer in found.__mro__[1:]
+}
+
+
+class TorchOptimizer(Optimizer):
+    """What `wrap` returns. From a config it takes a class and `groups` of parameter names, and waits for `build`."""
+
+    traceable = False
+
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer | type | str,
+        groups: Sequence[Mapping[str, Any]] | None = None,
+        learning_rate: LearningRate | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(**options)
+        if isinstance(optimizer, str) and optimizer not in _STOCK:
+            raise unknown("torch.optim class", optimizer, _STOCK)
+        if isinstance(optimizer, str | type):
+            self._class = _STOCK[optimizer] if isinstance(optimizer, str) else optimizer
+        else:
+            self._class, self.torch_optimizer = type(optimizer), optimizer
+        self._saved_groups = [dict(group) for group in groups or ()]
+        closure = inspect.signature(self._class.step).parameters.get("closure")  # type: ignore[attr-defined]
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        if self.needs_closure and (self.gradient_accumulation_steps or 1) > 1:
+            raise ValueError(
+                f"{self._class.__name__} evaluates the loss again within a step, so it cannot accumulate gradients. "
+                "Use a larger batch_size instead of gradient_accumulation_steps."
+            )
+        rates = self._rates()
+        self._leader = next((at for at, rate in enumerate(rates) if rate), 0)
+        self._proportions = [1.0] * len(rates)
+        if learning_rate is not None:
+            self.learning_rate = learning_rate  # type: ignore[assignment]
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        return self._saved_groups if self.torch_optimizer is None else self.torch_optimizer.param_groups
+
+    def _rates(self) -> list[float]:
+        return [math.nan if group.get("lr") is None else float(group["lr"]) for group in self.param_groups]
+
+    def _get_rate(self) -> float:
+        return self._rates()[self._leader]
+
+    def _set_rate(self, rate: float) -> None:
+        rates = self._rates()
+        if rate == rates[self._leader] or math.isnan(rate):
+            return
+        if rates[self._leader] > 0:  # Otherwise the proportions are those from before the rate went to 0.
+            self._proportions = [each / rates[self._leader] for each in rates]
+        for group, proportion in zip(self.param_groups, self._proportions, strict=False):
+            if isinstance(group.get("lr"), Tensor):
+                group["lr"].fill_(rate * proportion)
+            else:
+                group["lr"] = rate * proportion
+
+    def _kind(self) -> str:
+        return f"torch {self._class.__name__}"
+
+    # Binding to parameters
+
+    def _choose(self, named: Mapping[str, Tensor], module: nn.Module | None) -> dict[str, Tensor]:
+        if self.torch_optimizer is None:
+            self.torch_optimizer = self._create(named)
+        names = {id(parameter): name for name, parameter in named.items()}
+        earlier = {id(parameter): name for name, parameter in zip(self.names, self.parameters, strict=True)}
+        state, chosen = self.torch_optimizer.state, {}
+        for group in self.param_groups:
+            for at, parameter in enumerate(group["params"]):
+                shard = named.get(earlier.get(id(parameter), ""))
+                if shard is not None and is_sharded(shard) and not is_sharded(parameter):
+                    if parameter in state:
+                        state[shard] = _like(shard, state.pop(parameter))
+                    parameter = group["params"][at] = shard
+                # One that the module lacks (a loss's own, say) is trained all the same.
+                chosen[names.get(id(parameter), f"<outside the module>.{len(chosen)}")] = parameter
+        if not chosen.keys() & named.keys():
+            raise ValueError(
+                f"None of this {self._class.__name__}'s parameters belongs to the module. "
+                "Create it from model.module.parameters(), after any copying or replacing of layers."
+            )
+        return chosen
+
+    def _create(self, named: Mapping[str, Tensor]) -> torch.optim.Optimizer:
+        if missing := [name for group in self._saved_groups for name in group["params"] if name not in named]:
+            raise ValueError(
+                f"The saved optimizer trains {missing[0]!r}, which the module lacks. "
+                "Pass compile=False, and compile with a new optimizer."
+            )
+        groups = [group | {"params": [named[name] for name in group["params"]]} for group in self._saved_groups]
+        accepted = inspect.signature(self._class).parameters.keys() - {"params"}
+        return self._class(groups, **{key: value for key, value in groups[0].items() if key in accepted})
+
+    def match_layout(self) -> None:
+        super().match_layout()
+        for parameter, state in self._inner.state.items():
+            for key, value in state.items():
+                if isinstance(value, Tensor) and key != "step" and not value.is_sparse:
+                    whole = value.shape == parameter.shape and value.dtype == parameter.dtype
+                    state[key] = laid_like(parameter, value) if whole else value.to(parameter.device)
+
+    @property
+    def _inner(self) -> torch.optim.Optimizer:
+        if self.torch_optimizer is None:
+            raise ValueError("This optimizer came from a config, and has no parameters until build() is called.")
+        return self.torch_optimizer
+
+    # Stepping
+
+    _closure: Callable[[], tuple[Tensor, Grads]] | None = None
+
+    def apply_closure(self, grads: Grads, closure: Callable[[], tuple[Tensor, Grads]]) -> bool:
+        """`apply` for L-BFGS and its like. `closure` returns the loss and gradients at the current weights."""
+        self._closure = closure
+        try:
+            return self.apply(grads)
+        finally:
+            self._closure = None
+
+    def _update_weights(self, indices: list[int], grads: list[Tensor]) -> None:
+        if self.needs_closure and self._closure is None:
+            raise ValueError(
+                f"{self._class.__name__} evaluates the loss several times in a step, which only the built-in "
+                "train_step can do. Use that, or another optimizer."
+            )
+        if self.weight_decay:
+            decayed = {id(self.parameters[index]) for index in indices if self._decays(index)}
+            for group, rate in zip(self.param_groups, self._rates(), strict=True):
+                for parameter in group["params"]:
+                    if id(parameter) in decayed:
+                        parameter.mul_(1 - rate * self.weight_decay)
+        with self._gradients_kept():
+            if self.needs_closure:
+                self._inner.step(self._evaluate_again)
+            else:
+                self._attach(indices, grads)
+                self._inner.step()
+
+    def _evaluate_again(self) -> Any:
+        assert self._closure is not None
+        with torch.enable_grad():
+            loss, grads = self._closure()
+        indices = [index for index, grad in enumerate(grads) if grad is not None]
+        self._attach(indices, self._clip([grad for grad in grads if grad is not None]))
+        return loss.detach()
+
+    def _attach(self, indices: list[int], grads: list[Tensor]) -> None:
+        """Leave gradients as `backward` would: each with its parameter's strides, and in memory of its own."""
+        by_index, seen = dict(zip(indices, grads, strict=True)), set()
+        for index, parameter in enumerate(self.parameters):
+            grad = by_index.get(index)
+            if grad is not None and not grad.is_sparse and not is_sharded(grad):
+                if grad.stride() != parameter.stride() or grad.data_ptr() in seen:
+                    grad = torch.empty_like(parameter).copy_(grad)
+                seen.add(grad.data_ptr())
+            parameter.grad = grad
+
+    @contextmanager
+    def _gradients_kept(self) -> Iterator[None]:
+        before = [parameter.grad for parameter in self.parameters]
+        try:
+            yield
+        finally:
+            for parameter, grad in zip(self.parameters, before, strict=True):
+                parameter.grad = grad
+
+    # State
+
+    def _named_groups(self) -> list[dict[str, Any]]:
+        if self.torch_optimizer is None:
+            return self._saved_groups
+        names = {id(parameter): name for name, parameter in zip(self.names, self.parameters, strict=True)}
+        if any(id(parameter) not in names for group in self.param_groups for parameter in group["params"]):
+            raise ValueError("This optimizer's parameters have no names yet: call the model's build() first.")
+        return [group | {"params": [names[id(p)] for p in group["params"]]} for group in self.param_groups]
+
+    def get_config(self) -> dict[str, Any]:
+        stock = _STOCK.get(self._class.__name__) is self._class
+        own = {"optimizer": self._class.__name__ if stock else self._class, "groups": self._named_groups()}
+        return super().get_config() | own | {"learning_rate": self.schedule}
+
+    def state_dict(self) -> State:
+        held = {n: p for n, p in zip(self.names, self.parameters, strict=True) if self._inner.state.get(p)}
+        return super().state_dict() | {
+            "groups": self._named_groups(),
+            "proportions": self._proportions,
+            "shapes": {name: tuple(parameter.shape) for name, parameter in held.items()},
+            "state": {name: tree_map(gathered, dict(self._inner.state[p])) for name, p in held.items()},
+        }
+
+    def _state_keys(self) -> set[str]:
+        return super()._state_keys() | {"groups", "proportions", "shapes", "state"}
+
+    def check_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().check_state_dict(state)
+        saved, own = ([set(group["params"]) for group in groups] for groups in (state["groups"], self._named_groups()))
+        if saved != own:
+            raise ValueError(
+                f"The saved optimizer's groups hold other parameters than this one's: their sizes are "
+                f"{[len(group) for group in saved]} and {[len(group) for group in own]}. Create it as it was saved."
+            )
+        shapes = {name: tuple(p.shape) for name, p in zip(self.names, self.parameters, strict=True)}
+        for name in state["state"]:
+            if (found := tuple(state["shapes"].get(name, "?"))) != shapes.get(name):
+                raise ValueError(f"The optimizer's state for {name!r} has shape {found}, not {shapes.get(name)}.")
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().load_state_dict(state)
+        named = dict(zip(self.names, self.parameters, strict=True))
+        groups = zip(state["groups"], self._named_groups(), strict=True)
+        self._inner.load_state_dict(
+            {
+                "param_groups": [own | dict(saved) | {"params": own["params"]} for saved, own in groups],
+                "state": {name: _like(named[name], held) for name, held in state["state"].items()},
+            }
+        )
+        self._proportions = list(state["proportions"])
+        self.match_layout()
+
+
+def _like(parameter: Tensor, state: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of one parameter's state, sharded as the parameter is."""
+
+    def copy(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        return sharded_like(parameter, value.clone()) if value.shape == parameter.shape else value.clone()
+
+    return tree_map(copy, dict(state))
+
+
+def wrap(optimizer: torch.optim.Optimizer, **options: Any) -> TorchOptimizer:
+    """Add Keras's options to a torch optimizer: any of `Optimizer`'s, or a schedule as `learning_rate`.
+
+    >>> net = nn.Linear(3, 1)
+    >>> optimizer = kt.optimizers.wrap(torch.optim.SGD(net.parameters(), lr=0.1), global_clipnorm=1, use_ema=True)
+    >>> optimizer.learning_rate
+    0.1
+    """
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(
+            f"wrap takes a torch.optim optimizer, but got {optimizer!r}. "
+            "kerastorch's own optimizers take these options directly."
+        )
+    return TorchOptimizer(optimizer, **options)
