@@ -1,0 +1,1 @@
+"""Where a model runs, in what precision, and over how many processes."""

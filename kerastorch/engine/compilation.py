@@ -1,0 +1,34 @@
+"""The arguments of `compile` as plain data, and back."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from kerastorch import losses, metrics, optimizers, regularizers
+from kerastorch.engine.runtime import Runtime
+from kerastorch.engine.update import LONE
+from kerastorch.protocols import State
+from kerastorch.utils.config import deserialize, serialize
+
+
+def compile_config(runtime: Runtime) -> State:
+    """Describe how the runtime was compiled."""
+    by_key = runtime.updater.optimizers
+    return serialize(
+        {
+            "optimizer": by_key.get(LONE, by_key or None),
+            **runtime.objective.arguments,
+            "run_eagerly": runtime.run_eagerly,
+            "steps_per_execution": runtime.steps_per_execution,
+            "jit_compile": runtime.jit_compile,
+        }
+    )
+
+
+def compile_arguments(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Rebuild the arguments, from the names that our own packages export and from `custom_objects`."""
+    packages = (losses, metrics, optimizers, optimizers.schedules, regularizers)
+    exported = [getattr(package, name) for package in packages for name in package.__all__]
+    known = {
+        (".".join(member.__module__.split(".")[:2]), member.__name__): member for member in exported if callable(member)
+    }
+    return deserialize(config, known, custom_objects)

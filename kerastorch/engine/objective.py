@@ -1,0 +1,212 @@
+"""What `compile` was told to measure, and its pairing with a module's outputs."""
+
+import copy
+import fnmatch
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from kerastorch import losses, metrics, regularizers
+from kerastorch._torch import tree_leaves
+from kerastorch.engine.pairing import Key, Outputs, own_losses, pick
+from kerastorch.losses import OutputInfo
+from kerastorch.metrics import Metric
+from kerastorch.utils.errors import did_you_mean
+
+
+class Route(NamedTuple):
+    """Where one output, its target and its weights lie."""
+
+    target: Key
+    output: Key
+    weight: Key
+    weighted: bool
+
+    def select(self, y: Any, y_pred: Any, weight: Any) -> tuple[Any, Any, Any]:
+        return pick(y, self.target), pick(y_pred, self.output), pick(weight, self.weight) if self.weighted else None
+
+
+class LossTerm(NamedTuple):
+    name: str  # hidden from the logs if it starts with an underscore
+    weight: float
+    bound: Any
+    route: Route
+
+
+class MetricTerm(NamedTuple):
+    key: str
+    metric: Metric
+    update: Callable[[Any, Any, Any], Any]
+    route: Route
+
+
+class Objective:
+    """The losses, metrics and regularizers of one `compile` call, with every name already checked."""
+
+    def __init__(
+        self,
+        loss: Any = None,
+        loss_weights: Any = None,
+        plain: Any = None,
+        weighted: Any = None,
+        penalties: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.arguments = {"loss": loss, "loss_weights": loss_weights, "metrics": plain}
+        self.arguments |= {"weighted_metrics": weighted, "regularizers": penalties}
+        self.losses = _resolve_losses(loss)
+        self.directions: dict[str, str | None] = {}  # of each log key that a plan has named
+        self.class_axis: int | None = None  # as last settled
+        self.loss_weights = loss_weights
+        self.metrics: list[Metric] = []
+        self.plain, self.weighted = self._resolve_metrics(plain), self._resolve_metrics(weighted)
+        self.regularizers = {pattern: regularizers.get(value) for pattern, value in (penalties or {}).items()}
+
+    def penalties(self, module: nn.Module) -> list[tuple[Callable[[Tensor], Tensor], Tensor]]:
+        """Each regularizer, with each parameter that its pattern matches."""
+        parameters = dict(module.named_parameters())
+        found = []
+        for pattern, regularizer in self.regularizers.items():
+            names = fnmatch.filter(parameters, pattern)
+            if not names:
+                raise ValueError(
+                    f"The regularizers pattern {pattern!r} matches no parameter.{did_you_mean(pattern, parameters)} "
+                    "Patterns are shell-style, such as '*.weight', on the names in module.named_parameters()."
+                )
+            found += [(regularizer, parameters[name]) for name in names]
+        return found
+
+    def _resolve_metrics(self, value: Any) -> Any:
+        if value is None:
+            return None
+        if isinstance(value, list | tuple):
+            return [self._resolve_metrics(item) for item in value]
+        if isinstance(value, Mapping):
+            return {key: self._resolve_metrics(item) for key, item in value.items()}
+        metric = metrics.get(value)
+        if any(metric is other for other in self.metrics):
+            metric = copy.deepcopy(metric)
+        self.metrics.append(metric)
+        return metric
+
+
+def _resolve_losses(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_resolve_losses(item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _resolve_losses(item) for key, item in value.items()}
+    return None if value is None else losses.get(value)
+
+
+class Plan:
+    """The objective, settled against the module's first outputs in one mode. After that it only computes."""
+
+    def __init__(self, objective: Objective, output_names: Any) -> None:
+        self._objective = objective
+        self._output_names = output_names
+        self._infos: dict[str, OutputInfo] = {}
+        self.losses: list[LossTerm] | None = None
+        self.metrics: list[MetricTerm] | None = None
+
+    def settle_losses(self, y: Any, y_pred: Any, weight: Any) -> list[LossTerm]:
+        """Pair the losses with the outputs, and settle what each output is."""
+        outputs = self._outputs(y, y_pred)
+        assigned = outputs.assign("loss", self._objective.losses)
+        scales = outputs.assign("loss_weights", self._objective.loss_weights)
+        terms: list[LossTerm] = []
+        for name, loss in assigned.items():
+            route = _route(outputs, name, y, weight, len(assigned))
+            target, prediction, _ = route.select(y, y_pred, weight)
+            prefix = f"{name}_" if len(outputs) > 1 and outputs.named else ""
+            if isinstance(loss, losses.Sum):
+                parts = [(f"{prefix}{key}_loss", *term) for key, term in loss.terms.items()]
+            else:
+                parts = [(f"{prefix or loss.name + '_'}loss" if len(outputs) > 1 else "_loss", loss, 1.0)]
+            info = losses.describe_output(prediction, name)
+            for key, part, scale in parts:
+                bound = part.settle(target, prediction, info)
+                bound.check_targets(target)
+                info = self._infos[name] = bound.info
+                if info.class_axis is not None:
+                    self._objective.class_axis = info.class_axis
+                key = _unique(key, [term.name for term in terms])
+                terms.append(LossTerm(key, scale * float(scales.get(name, 1.0)), bound, route))
+        self._objective.directions |= dict.fromkeys((term.name for term in terms), "down")
+        self.losses = terms
+        return terms
+
+    def settle_metrics(self, y: Any, y_pred: Any, weight: Any) -> list[MetricTerm]:
+        """Pair the metrics with the outputs, reading each output as its loss does."""
+        terms: list[MetricTerm] = []
+        outputs = self._outputs(y, y_pred)
+        for what, given in (("metrics", self._objective.plain), ("weighted_metrics", self._objective.weighted)):
+            assigned = _assign_metrics(outputs, what, given)
+            for name, named_metrics in assigned.items():
+                route = _route(outputs, name, y, weight, len(assigned))
+                route = route._replace(weighted=route.weighted and what == "weighted_metrics")
+                target, prediction, _ = route.select(y, y_pred, weight)
+                info = self._infos.get(name) or losses.describe_output(prediction, name)
+                prefix = f"{name}_" if len(outputs) > 1 and outputs.named else ""
+                for label, metric in named_metrics:
+                    taken = ["loss", *(term.key for term in terms), *(term.name for term in self.losses or ())]
+                    if what == "weighted_metrics" and prefix + label in taken:
+                        label = f"weighted_{label}"
+                    update = metric.settle(target, prediction, info)
+                    terms.append(MetricTerm(_unique(prefix + label, taken), metric, update, route))
+        self._objective.directions |= {term.key: term.metric.direction for term in terms}
+        self.metrics = terms if len(outputs) == 1 else sorted(terms, key=lambda term: term.key)
+        return self.metrics
+
+    def check_targets(self, y: Any) -> None:
+        """Raise if a label is out of its output's range."""
+        for term in self.losses or ():
+            term.bound.check_targets(pick(y, term.route.target))
+
+    def _outputs(self, y: Any, y_pred: Any) -> Outputs:
+        objective = self._objective
+        outputs = Outputs(y_pred, self._output_names, objective.losses is None and bool(own_losses(y_pred)))
+        one_loss = isinstance(objective.losses, losses.Loss)
+        if len(outputs) > 1 and one_loss and not isinstance(y, list | tuple | Mapping):
+            # Several outputs, one target and one loss: the loss is meant to see them all.
+            outputs.keys = {"output": None}
+        return outputs
+
+
+def _route(outputs: Outputs, name: str, y: Any, weight: Any, measured: int) -> Route:
+    whole = len(outputs) == 1 and outputs.keys[name] is None and len(tree_leaves(y)) > 1
+    targets = {name: None} if whole else outputs.locate("y", y)
+    if name not in targets or (measured > 1 and isinstance(y, Tensor)):
+        raise ValueError(f"y has no target for the output {name!r}: {outputs}. Give y an entry for each.")
+    weights = outputs.locate("sample_weight", weight)
+    return Route(targets[name], outputs.keys[name], weights.get(name), name in weights)
+
+
+def _assign_metrics(outputs: Outputs, what: str, given: Any) -> dict[str, list[tuple[str, Metric]]]:
+    if not given:
+        return {}
+    if not outputs.keys:
+        raise ValueError(f"{what} need predictions, but the module returns only its loss. Return both, in a dict.")
+    if len(outputs) > 1:
+        if not isinstance(given, list | Mapping):
+            raise ValueError(f"{what} must be a dict or a list with an entry for each output: {outputs}.")
+        return {name: list(_labelled(part)) for name, part in outputs.assign(what, given).items()}
+    name = next(iter(outputs.keys))
+    if isinstance(given, Mapping) and list(given) == [name] and not outputs.anonymous:
+        given = given[name]
+    return {name: list(_labelled(given))}
+
+
+def _labelled(given: Any, label: str | None = None) -> Iterable[tuple[str, Metric]]:
+    if isinstance(given, Mapping):
+        for key, item in given.items():
+            yield from _labelled(item, key)
+    elif isinstance(given, list):
+        for item in given:
+            yield from _labelled(item)
+    elif given is not None:
+        yield label or given.name, given
+
+
+def _unique(key: str, taken: list[str]) -> str:
+    candidates = (f"{key}_{number}" if number else key for number in range(len(taken) + 1))
+    return next(candidate for candidate in candidates if candidate not in taken)

@@ -1,0 +1,174 @@
+"""One use of a model (training, evaluation or prediction): planned on its first batch, then run batch by batch."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from kerastorch.data import ClassWeights, count_rows
+from kerastorch.devices.placement import Placement
+from kerastorch.engine import fast
+from kerastorch.engine.logs import Tally, snapshot
+from kerastorch.engine.modes import Modes
+from kerastorch.engine.objective import MetricTerm, Plan
+from kerastorch.engine.planning import settle
+from kerastorch.engine.probe import undone
+from kerastorch.engine.runtime import Purpose
+from kerastorch.utils import pack_x_y_sample_weight
+
+if TYPE_CHECKING:
+    from kerastorch.engine.steps import Steps
+
+Batch = tuple[Any, Any, Any]
+
+
+class Phase:
+    """Takes a raw batch through preparation, placement and the step, and keeps the tally."""
+
+    def __init__(self, model: "Steps", purpose: Purpose, class_weight: Mapping[int, float] | None = None) -> None:
+        self.model = model
+        self.purpose = purpose
+        self.runtime = runtime = model._runtime
+        self.placement = Placement(runtime.module, runtime.strategy.device)
+        self.plan = Plan(runtime.objective, getattr(runtime.module, "output_names", None))
+        self.tally = Tally(runtime.strategy)
+        self.loss: Tensor | None = None  # what the compiled loss last returned
+        self.refuses_single_row = False  # whether a BatchNorm would have one value a channel
+        self.custom_step = model._overrides(f"{purpose}_step")
+        self.built_in = not self.custom_step and not model._overrides("compute_loss", "compute_metrics")
+        self.penalties = runtime.objective.penalties(runtime.module)
+        self.own_penalties: list[Any] = [
+            m.regularization_loss for m in runtime.module.modules() if hasattr(m, "regularization_loss")
+        ]
+        self.measure: Callable[[list[MetricTerm], Any, Any, Any], None] = update_metrics
+        self.path = fast.Path(self)
+        self.step = getattr(model, f"{purpose}_step")
+        self.class_weights = None if class_weight is None else ClassWeights(class_weight)
+        self.set_modes = Modes.train if purpose is Purpose.FIT else Modes.infer
+        self._modes: Modes | None = None
+        # On a GPU, a label out of range ends the process's use of the device, so it must be caught beforehand.
+        self._check_each_batch = runtime.strategy.device.type != "cpu"
+
+    def prepare(self, raw: Any, all_targets: Any = None) -> None:
+        """Probe the module on a first batch, settling dtypes, pairing, logits and axes."""
+        with undone(self.runtime.module, self.model) if self.model._overrides("prepare_batch") else nullcontext():
+            batch = self.model.prepare_batch(raw)
+        if not self.runtime.build(batch[0]):
+            raise ValueError("A lazy layer got no input from the first batch. Call it once before training.")
+        self.placement = Placement(self.runtime.module, self.runtime.strategy.device)
+        self.tally.rows = _rows(batch)
+        with self.borrowed_metrics():
+            settle(self, batch)
+        self.tally.reset(())
+        if all_targets is not None and self.built_in and not self.model._overrides("prepare_batch", "prepare_outputs"):
+            self.plan.check_targets(all_targets)
+            self._check_each_batch = False
+        if not self.custom_step:
+            self.tally.metrics |= {metric.name: metric for metric in self.model._own_metrics()}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The context in which batches are run. Everything that it changes, it puts back."""
+        with ExitStack() as stack:
+            self._modes = modes = Modes(self.runtime.module)
+            stack.callback(modes.restore)
+            self.set_modes(modes)
+            self.runtime.open_phases.append(self)
+            stack.callback(self.runtime.open_phases.pop)
+            stack.enter_context(self.path.active())
+            yield
+
+    def refresh(self) -> None:
+        """Take in what a callback may have changed since the last batch."""
+        if self._modes and self.purpose is Purpose.FIT:
+            self.set_modes(self._modes)
+        self.path.refresh()
+
+    def reset(self) -> None:
+        """Start the logs from zero."""
+        self.tally.reset(() if self.purpose is Purpose.PREDICT else self.model.metrics)
+
+    def __call__(self, raw: Any) -> Any:
+        """Run one batch. Prediction returns its outputs."""
+        runtime = self.runtime
+        batch = self.model.prepare_batch(raw)
+        if self.class_weights:
+            batch = self._weigh(*batch)
+        if self._check_each_batch and self.built_in:
+            self._check_targets(batch[1])
+        runtime.last_batch = batch = self.placement(*batch)
+        self.tally.rows = rows = _rows(batch)
+        runtime.strategy.begin_step(rows)
+        try:
+            entries, outputs = self.path.run(batch)
+        except (IndexError, RuntimeError):
+            self._check_targets(batch[1])
+            raise
+        self.tally.add(entries)
+        return outputs
+
+    def compute(self, batch: Batch, step: Callable[[Any], Any] | None = None, record: bool = False) -> tuple[Any, Any]:
+        """The step itself: what it reports to the tally, and what it predicts. Fast paths wrap this."""
+        runtime, grad_was_enabled = self.runtime, torch.is_grad_enabled()
+        outer, runtime.stepping = runtime.stepping, self
+        torch.set_grad_enabled(record or self.purpose is Purpose.FIT)
+        try:
+            with runtime.precision.autocast():
+                result = (step or self.step)(pack_x_y_sample_weight(*batch))
+            if self.purpose is Purpose.PREDICT:
+                return (), result
+            if result is not None and not getattr(result, "source", None):
+                self._log_returned(result)
+        finally:
+            runtime.stepping = outer
+            torch.set_grad_enabled(grad_was_enabled)
+            entries = self.tally.take_entries()
+        return entries, None
+
+    def _log_returned(self, logs: Any) -> None:
+        if not isinstance(logs, Mapping):
+            raise TypeError(f"{self.purpose}_step must return a dict of logs, such as {{'loss': loss}}, not {logs!r}.")
+        for name, value in logs.items():
+            self.tally.log(name, value)
+
+    def _weigh(self, x: Any, y: Any, weight: Any) -> Batch:
+        if self.class_weights is None:
+            return x, y, weight
+        if weight is not None:
+            raise ValueError("Both class_weight and sample weights were given. Multiply them, and pass only the latter.")
+        axis = self.runtime.objective.class_axis
+        return x, y, self.class_weights(y, -1 if axis is None else axis)
+
+    def _check_targets(self, y: Any) -> None:
+        if self.built_in and y is not None and not self.model._overrides("prepare_outputs"):
+            self.plan.check_targets(y)
+
+    @contextmanager
+    def borrowed_metrics(self) -> Iterator[None]:
+        """Metric objects are shared, so a phase that a batch callback opens hands them back as it found them."""
+        outer = self.runtime.open_phases
+        if not outer or self.purpose is Purpose.PREDICT:
+            yield
+            return
+        outer[-1].tally.state_dict()
+        metrics = [*self.model.metrics, *outer[-1].tally.metrics.values()]
+        states = [snapshot(metric.state_dict()) for metric in metrics]
+        try:
+            yield
+        finally:
+            for metric, state in zip(metrics, states, strict=True):
+                metric.load_state_dict(state)
+
+
+def update_metrics(terms: list[MetricTerm], y: Any, y_pred: Any, weight: Any) -> None:
+    """Add one batch to each metric."""
+    with torch.no_grad():
+        for _, _, update, route in terms:
+            update(*route.select(y, y_pred, weight))
+
+
+def _rows(batch: Batch) -> int:
+    x, y, _ = batch
+    return count_rows(x if y is None or type(x) is Tensor else (x, y))

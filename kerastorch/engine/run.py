@@ -1,0 +1,215 @@
+"""A call to `fit`: its epochs, its position in them, and how it ends."""
+
+import itertools
+import signal
+import threading
+import time
+import warnings
+from collections.abc import Callable, Container, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from kerastorch.data import Stream
+from kerastorch.engine.loop import Progress, run_batches
+from kerastorch.engine.modes import Modes
+from kerastorch.engine.phase import Phase
+from kerastorch.protocols import State
+from kerastorch.utils.checks import whole_number
+from kerastorch.utils.randomness import get_random_state, set_random_state
+
+
+class Run(Progress):
+    """The fit in progress, which callbacks see as `model.run`."""
+
+    def __init__(
+        self,
+        phase: Phase,
+        stream: Stream,
+        callbacks: Any,
+        epochs: tuple[int, int | None],
+        steps_per_epoch: int | None,
+        validate: Callable[[Progress], dict[str, float]] | None,
+        validation_freq: int | Container[int],
+    ) -> None:
+        self.model: Any = phase.model
+        self.phase, self.stream, self.callbacks = phase, stream, callbacks
+        self.epoch, self.last_epoch = epochs  # counted from 0; the last is exclusive, or None
+        self.step = 0
+        self.steps_per_epoch = steps_per_epoch
+        self.validates = validate is not None
+        self.failed = False
+        self.resumed = False
+        self.time_data = False
+        self.data_wait = 0.0
+        listed = isinstance(validation_freq, Container)
+        self._validation_freq = validation_freq if listed else whole_number("validation_freq", validation_freq)
+        self._validate = validate
+        self._batches: Iterator[Any] | None = None
+        self._interruption: BaseException | None = None
+        self._trained: State | None = None  # the epoch's logs and random state, from its last batch until it is logged
+        self._earlier_steps = 0
+        self._logged = False
+        self._logs: dict[str, Any] = {}
+
+    @property
+    def total_steps(self) -> int:
+        """The batches done in all epochs of this fit."""
+        return self._earlier_steps + self.step
+
+    @property
+    def loss(self) -> float:
+        """The epoch's loss so far on this process, which is cheaper to read than the logs."""
+        return self.phase.tally.read_loss()
+
+    def execute(self) -> None:
+        """Run all epochs, with every hook in Keras's order."""
+        runtime = self.phase.runtime
+        runtime.updater.warn_about_strays(runtime.module)
+        modes = Modes(runtime.module)
+        with self._deferring_ctrl_c():
+            try:
+                self.callbacks.on_train_begin()
+                while not self._stopped() and (self.last_epoch is None or self.epoch < self.last_epoch):
+                    self._run_epoch()
+                self._raise_if_interrupted()
+                for optimizer in runtime.updater.optimizers.values():
+                    optimizer.finalize()
+            except BaseException:
+                self.failed = True
+                raise
+            finally:
+                runtime.updater.release_gradients()
+                try:
+                    self.callbacks.on_train_end(self._logs)
+                finally:
+                    modes.restore()
+
+    def interrupt(self, exception: BaseException) -> None:
+        """Raise `exception` at the next step boundary, once the callbacks have had their `on_interrupt`."""
+        self._interruption = exception
+
+    def should_stop(self) -> bool:  # type: ignore[override]
+        self.resumed = False
+        if self.phase.runtime.strategy.any(self.model.stop_training or self._interruption is not None):
+            self._raise_if_interrupted()
+            self.model.stop_training = True
+        return bool(self.model.stop_training)
+
+    def state_dict(self) -> State:
+        """All that a new process needs, beside the model's state, to go on exactly from here."""
+        return {
+            "epoch": self.epoch + self._logged,
+            "step": 0 if self._logged else self.step,
+            "total_steps": self.total_steps,
+            "stopped": bool(self.model.stop_training),
+            "trained": self._trained,
+            "stream": self.stream.state_dict(),
+            "sums": self.phase.tally.state_dict(),
+            "metrics": [metric.state_dict() for metric in self.model.metrics],
+            "random": self._trained["random"] if self._trained else get_random_state(),
+            "callbacks": self.callbacks.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.stream.load_state_dict(state["stream"])
+        self.epoch, self.step, self._trained = state["epoch"], state["step"], state["trained"]
+        self._earlier_steps = state["total_steps"] - self.step
+        self.model.stop_training = state["stopped"]
+        if self.step:
+            self.phase.tally.load_state_dict(state["sums"])
+            for metric, metric_state in zip(self.model.metrics, state["metrics"], strict=True):
+                metric.load_state_dict(metric_state)
+        self.callbacks.load_state_dict(state["callbacks"])
+        set_random_state(state["random"])
+        self._batches, self.resumed = None, True
+
+    def _run_epoch(self) -> None:
+        if not self.step:
+            self.phase.reset()
+        self.data_wait = 0.0
+        self.callbacks.on_epoch_begin(self.epoch)
+        if self._trained is None:
+            if not (self.step and self.model.stop_training):
+                run_batches(self.phase, self._epoch_batches(), self.callbacks, self)
+            self.phase.runtime.updater.end_epoch()
+            self._trained = {"logs": self.phase.tally.read(merged=True), "random": get_random_state()}
+        logs = dict(sorted(self._trained["logs"].items()))
+        if self._validate and self._is_validation_epoch():
+            found = self._validate(Progress(self._validation_should_stop))
+            logs |= {f"val_{key}": value for key, value in sorted(found.items())}
+        self._trained, self._logged, self._logs, self.resumed = None, True, logs, False
+        self.callbacks.on_epoch_end(self.epoch, logs)
+        self._earlier_steps += self.step
+        self.epoch, self.step, self._logged = self.epoch + 1, 0, False
+
+    def _epoch_batches(self) -> Iterator[Any]:
+        """The epoch's batches. With `steps_per_epoch`, one pass over the data spans epochs, as in Keras."""
+        for restarted in (False, True):
+            self._batches = self._batches or iter(self.stream.batches())
+            batches = self._timed(self._batches) if self.time_data else self._batches
+            limit = None if self.steps_per_epoch is None else self.steps_per_epoch - self.step
+            yield from itertools.islice(batches, limit)
+            if self.step == self.steps_per_epoch:
+                return
+            self._batches = None
+            if self.step or restarted or self.stream.one_shot:
+                break
+        self._report_shortfall()
+
+    def _report_shortfall(self) -> None:
+        short = not self.step or self.steps_per_epoch is not None
+        if not self.step or (short and self.stream.one_shot and self.epoch + 1 != self.last_epoch):
+            raise ValueError(
+                f"The training data ran dry in epoch {self.epoch + 1}: a generator or iterator can be read only once. "
+                "Pass something that can start again (a list, Dataset or DataLoader), or make the generator "
+                "endless and set steps_per_epoch."
+            )
+        if short:
+            warnings.warn(
+                f"The data ran out after {self.step} batches, short of steps_per_epoch={self.steps_per_epoch}, "
+                "so this epoch is shorter.",
+                stacklevel=2,
+            )
+
+    def _timed(self, batches: Iterator[Any]) -> Iterator[Any]:
+        asked = time.perf_counter()
+        for batch in batches:
+            self.data_wait += time.perf_counter() - asked
+            yield batch
+            asked = time.perf_counter()
+
+    def _is_validation_epoch(self) -> bool:
+        frequency = self._validation_freq
+        return (self.epoch + 1) % frequency == 0 if isinstance(frequency, int) else self.epoch + 1 in frequency
+
+    def _validation_should_stop(self) -> bool:
+        self._raise_if_interrupted()
+        return self.phase.runtime.strategy.any(self.model.stop_evaluating)
+
+    def _stopped(self) -> bool:
+        self._raise_if_interrupted()
+        # An epoch that was stopped, and then backed up part way, still has its validation and logs to finish.
+        return self.phase.runtime.strategy.any(self.model.stop_training) and not self.step
+
+    def _raise_if_interrupted(self) -> None:
+        if self.phase.runtime.strategy.any(self._interruption is not None):
+            self.callbacks.on_interrupt()
+            raise self._interruption or KeyboardInterrupt("Another process was interrupted.")
+
+    @contextmanager
+    def _deferring_ctrl_c(self) -> Iterator[None]:
+        """Let the first Ctrl-C wait for the update to finish. A second one does not wait."""
+
+        def on_ctrl_c(*_: Any) -> None:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+            self.interrupt(KeyboardInterrupt())
+
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+            yield
+            return
+        signal.signal(signal.SIGINT, on_ctrl_c)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

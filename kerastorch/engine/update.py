@@ -1,0 +1,128 @@
+"""The one update: backward, reduction across processes, unscaling, and the optimizers' step."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kerastorch import optimizers
+from kerastorch.devices.precision import Precision
+from kerastorch.devices.strategy import Strategy
+from kerastorch.optimizers import Optimizer
+from kerastorch.utils.errors import unknown
+
+LONE = ""  # the key of an optimizer that was given alone
+
+
+class Updater:
+    """A model's optimizers, each with its parameters and its loss scaler."""
+
+    def __init__(self, given: Any, precision: Precision, strategy: Strategy) -> None:
+        by_key = {} if given is None else given if isinstance(given, Mapping) else {LONE: given}
+        self.optimizers: dict[str, Optimizer] = {key: optimizers.get(value) for key, value in by_key.items()}
+        if len({id(optimizer) for optimizer in self.optimizers.values()}) < len(by_key):
+            raise ValueError("One optimizer object was given for several submodules. Make one for each.")
+        # A step on all optimizers at once has one backward pass, and so one more scaler.
+        scalers = {key: precision.new_scaler() for key in (*self.optimizers, LONE)}
+        self.scalers = {key: scaler for key, scaler in scalers.items() if scaler}
+        self._strategy = strategy
+        self._covers_module = False
+        self._constraints: list[Callable[[], None]] = []
+        self._parameters: dict[str, list[Any]] = {}
+
+    def bind(self, module: nn.Module) -> None:
+        """Give each optimizer the parameters of the submodule that its key names."""
+        submodules = dict(module.named_modules(remove_duplicate=False))
+        for key, optimizer in self.optimizers.items():
+            if key not in submodules:
+                raise unknown("submodule", key, [name for name in submodules if name and "." not in name])
+            own = {id(parameter) for parameter in submodules[key].parameters()}
+            optimizer.build({name: p for name, p in module.named_parameters() if id(p) in own}, module)
+        self._parameters = {key: optimizer.parameters for key, optimizer in self.optimizers.items()}
+        self._parameters[LONE] = list(dict.fromkeys(p for own in self._parameters.values() for p in own))
+        self._covers_module = set(module.parameters()) <= set(self._parameters[LONE])
+        self._constraints = [m.apply_constraints for m in module.modules() if hasattr(m, "apply_constraints")]  # type: ignore[misc]
+
+    def warn_about_strays(self, module: nn.Module) -> None:
+        """Warn if a trainable parameter belongs to no optimizer."""
+        owned = set(self._parameters[LONE])
+        strays = [name for name, p in module.named_parameters() if p.requires_grad and p not in owned]
+        if strays and self.optimizers:
+            warnings.warn(
+                f"{len(strays)} trainable parameters belong to no optimizer and will not be trained: "
+                f"{', '.join(strays[:5])}. Compile with an optimizer that has them, or set requires_grad = False.",
+                stacklevel=5,
+            )
+
+    def minimize(self, loss: Tensor, key: str | None, inputs: Sequence[Tensor], built_in: bool) -> list[Tensor | None]:
+        """Step one optimizer, or all, and return the gradients of `inputs` from the same backward pass."""
+        if key is not None and key not in self.optimizers:
+            raise unknown("optimizer key", key, self.optimizers)
+        if not self.optimizers:
+            raise ValueError("The model was compiled with optimizer=None, so it cannot train.")
+        if not loss.requires_grad:
+            raise ValueError(
+                "The loss does not depend on any trainable parameter. Unfreeze a layer, or look for a detach(), "
+                "argmax or torch.no_grad() between the parameters and the loss."
+            )
+        parameters = self._parameters[key or LONE]
+        for tensor in (*parameters, *inputs):
+            tensor.grad = None
+        # Reentrant checkpointing refuses a backward pass that names its inputs, so name them only when it matters.
+        wanted = None if built_in and self._covers_module else [t for t in (*parameters, *inputs) if t.requires_grad]
+        if wanted == []:
+            return []
+        scaler = self.scalers.get(key or LONE)
+        loss = loss if loss.ndim == 0 else loss.mean()
+        several = key is not None and len(self.optimizers) > 1
+        self._strategy.backward(loss * scaler.scale if scaler else loss, wanted, retain_graph=several)
+        gradients = self._strategy.gradients(parameters)
+        extra = [tensor.grad for tensor in inputs]
+        if scaler:
+            finite = not self._strategy.any(not scaler.unscale([*gradients, *extra]))
+            scaler.update(finite)
+            if not finite:
+                return [None if gradient is None else torch.zeros_like(gradient) for gradient in extra]
+        self.apply(key, gradients)
+        return extra
+
+    def apply(self, key: str | None, gradients: list[Tensor | None]) -> None:
+        """Hand finished gradients to one optimizer, or share them out among all."""
+        if key is not None or LONE in self.optimizers:
+            updated = self.optimizers[key or LONE].apply(gradients)
+        else:
+            by_parameter = dict(zip(self._parameters[LONE], gradients, strict=True))
+            stepped = [opt.apply([by_parameter[p] for p in opt.parameters]) for opt in self.optimizers.values()]
+            updated = any(stepped)
+        if updated and self._constraints:
+            self._constrain()
+
+    def gradients(self, loss: Tensor, tensors: Sequence[Tensor], create_graph: bool) -> list[Tensor]:
+        """The gradients of `loss`, scaled on the way down as an update's would be. The graph is kept."""
+        # A gradient that is differentiated again is part of the loss, and must not overflow.
+        scale = self.scalers[LONE].scale if self.scalers and not create_graph else 1.0
+        found = torch.autograd.grad(
+            loss.sum() * scale, tensors, retain_graph=True, create_graph=create_graph, materialize_grads=True
+        )
+        if scale == 1.0:
+            return list(found)
+        if all(gradient.isfinite().all() for gradient in found):
+            return [gradient / scale for gradient in found]
+        return list(torch.autograd.grad(loss.sum(), tensors, retain_graph=True, materialize_grads=True))
+
+    def end_epoch(self) -> None:
+        """Apply the accumulation windows that the epoch cut short."""
+        if [optimizer for optimizer in self.optimizers.values() if optimizer.flush()]:
+            self._constrain()
+
+    def release_gradients(self) -> None:
+        """Free the last step's gradients."""
+        for parameter in self._parameters.get(LONE, ()):
+            parameter.grad = None
+
+    def _constrain(self) -> None:
+        with torch.no_grad():
+            for constrain in self._constraints:
+                constrain()
