@@ -9,7 +9,10 @@ from types import ModuleType
 def did_you_mean(name: object, choices: Iterable[object]) -> str:
     """A sentence that suggests the nearest choice, with a leading space, or nothing."""
     by_lower = {str(choice).lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    typed = str(name).lower()
+    # difflib scores swapped letters badly: it would take "adma" for "adamax".
+    nearest = [c for c in by_lower if sorted(c) == sorted(typed)] or list(by_lower)
+    nearest = difflib.get_close_matches(typed, nearest, n=1)
     return f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
 
 

@@ -1,0 +1,177 @@
+"""torch.optim optimizers behind `wrap`, against hand-written loops."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import kerastorch as kt
+from kerastorch.optimizers import TorchOptimizer, wrap
+from kerastorch.utils.config import deserialize, serialize
+
+KNOWN = {("kerastorch.optimizers", "TorchOptimizer"): TorchOptimizer}
+STOCK = sorted(name for name in torch.optim.__all__ if name[0].isupper() and name not in ("Optimizer", "SparseAdam"))
+X = torch.linspace(-2, 2, 96).sin().reshape(8, 4, 3)
+
+
+def make_net():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 4, bias=False), nn.Tanh(), nn.Linear(4, 2, bias=False))
+
+
+def two_groups(name, net):
+    if name == "LBFGS":
+        return torch.optim.LBFGS(net.parameters(), lr=0.1, max_iter=3)
+    return getattr(torch.optim, name)([{"params": net[2].parameters(), "lr": 0.02}, {"params": net[0].parameters()}])
+
+
+def loss_of(net, x):
+    return (net(x) - 1).square().mean()
+
+
+def train(optimizer, net, batches):
+    optimizer.build(dict(net.named_parameters()))
+    for x in batches:
+
+        def closure(x=x):
+            loss = loss_of(net, x)
+            return loss, torch.autograd.grad(loss, optimizer.parameters)
+
+        optimizer.apply_closure(closure()[1], closure)
+    return optimizer
+
+
+def assert_same(net, other, tolerance=0):
+    torch.testing.assert_close(net.state_dict(), other.state_dict(), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("name", STOCK)
+def test_a_stock_optimizer_matches_a_hand_written_loop_across_a_rebuild(name):
+    expected, net = make_net(), make_net()
+    reference = two_groups(name, expected)
+    for x in X:
+
+        def closure(x=x):
+            reference.zero_grad()
+            loss = loss_of(expected, x)
+            loss.backward()
+            return loss
+
+        reference.step(closure)
+    first = train(kt.optimizers.get(two_groups(name, net)), net, X[:4])
+    assert all(parameter.grad is None for parameter in net.parameters())
+    net = copy.deepcopy(net)
+    second = train(deserialize(serialize(first), KNOWN, {}), net, [])
+    state = first.state_dict()
+    snapshot = copy.deepcopy(state["state"])
+    second.load_state_dict(state)
+    assert train(second, net, X[4:]).iterations == 8
+    assert_same(net, expected)
+    torch.testing.assert_close(state["state"], snapshot, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weight_decay": 0.3, "clipnorm": 0.1},
+        {"global_clipnorm": 0.1, "use_ema": True, "ema_momentum": 0.5},
+        {"clipvalue": 0.1, "gradient_accumulation_steps": 3},
+        {"learning_rate": kt.optimizers.schedules.CosineDecay(0, 5, warmup_target=0.2, warmup_steps=2)},
+    ],
+)
+def test_keras_options_act_as_they_do_on_our_own(options):
+    net, expected = make_net(), make_net()
+    wrapped = train(wrap(torch.optim.SGD(net.parameters(), lr=0.1), **options), net, X)
+    own = kt.optimizers.SGD(**{"learning_rate": 0.1} | options)
+    for x in X:
+        own.apply(torch.autograd.grad(loss_of(expected, x), list(expected.parameters())), expected.parameters())
+    for optimizer in (wrapped, own):
+        optimizer.flush()
+        optimizer.finalize()
+    assert_same(net, expected, 1e-6)
+
+
+def test_the_rate_scales_all_groups_in_proportion_even_through_zero():
+    optimizer = wrap(two_groups("Adam", make_net()))
+    for rate in (0.01, 0, 0.04):
+        optimizer.learning_rate = rate
+        assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([rate, rate / 20])
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"global_clipnorm": 0.5}, {"clipvalue": 0.5, "gradient_accumulation_steps": 2}]
+)
+def test_sparse_gradients_stay_sparse(options):
+    tables = [nn.Embedding.from_pretrained(torch.ones(6, 2), freeze=False, sparse=sparse) for sparse in (True, False)]
+    for table in tables:
+        optimizer = wrap(torch.optim.SGD(table.parameters(), lr=0.1), **options)
+        train(optimizer, table, [])
+        for rows in ([1, 1, 4], [1, 2, 2]):
+            optimizer.apply(torch.autograd.grad(table(torch.tensor(rows)).square().sum(), optimizer.parameters))
+    assert_same(*tables, 1e-6)
+    optimizer, before = wrap(torch.optim.SparseAdam(tables[0].parameters()), **options), tables[0].weight.clone()
+    train(optimizer, tables[0], [])
+    for _ in range(2):
+        optimizer.apply(torch.autograd.grad(tables[0](torch.tensor([3])).sum(), optimizer.parameters))
+    assert (tables[0].weight != before).any(1).nonzero().tolist() == [[3]]
+
+
+def test_one_tensor_as_the_gradient_of_two_parameters():
+    pair = [nn.Parameter(torch.zeros(2)) for _ in range(2)]
+    optimizer = wrap(torch.optim.SGD(pair, lr=1, momentum=0.5, nesterov=True, foreach=True))  # Writes to .grad.
+    optimizer.apply([torch.ones(2)] * 2, pair)
+    assert [weight.tolist() for weight in pair] == [[-1.5, -1.5]] * 2
+
+
+def test_a_fused_optimizer_follows_a_change_of_layout():
+    results, grads = [], torch.randn(3, 2, 3, 2, 2)
+    for layout in (torch.contiguous_format, torch.channels_last):
+        weight = nn.Parameter(torch.zeros(2, 3, 2, 2))
+        optimizer = wrap(torch.optim.Adam([weight], fused=True))
+        for grad in grads:
+            optimizer.apply([grad], [weight])
+            weight.data = weight.data.contiguous(memory_format=layout)
+            optimizer.match_layout()
+        results.append(weight)
+    torch.testing.assert_close(*results)
+
+
+def test_a_parameter_outside_the_module_trains_but_another_modules_optimizer_is_refused():
+    net, extra = make_net(), nn.Parameter(torch.zeros(1))
+    optimizer = train(wrap(torch.optim.SGD([extra, net[0].weight], lr=1)), net, [])
+    optimizer.apply([torch.ones(1), None])
+    assert extra.item() == -1
+    with pytest.raises(ValueError, match="None of this SGD's parameters"):
+        train(wrap(torch.optim.SGD(make_net().parameters())), net, [])
+
+
+def test_a_config_names_only_stock_classes():
+    class Mine(torch.optim.SGD):
+        pass
+
+    net = make_net()
+    described = serialize(train(wrap(Mine(net.parameters(), lr=0.5)), net, []))
+    with pytest.raises(ValueError, match="custom_objects={'Mine'"):
+        deserialize(described, KNOWN, {})
+    rebuilt = train(deserialize(described, KNOWN, {"Mine": Mine}), net, X[:1])
+    assert type(rebuilt.torch_optimizer) is Mine and rebuilt.learning_rate == 0.5
+    with pytest.raises(ValueError, match="Unknown torch.optim class"):
+        TorchOptimizer.from_config({"optimizer": "lr_scheduler", "groups": []})
+
+
+def test_state_of_other_groups_or_shapes_is_refused():
+    net, wide = make_net(), nn.Sequential(nn.Linear(3, 5, bias=False), nn.Tanh(), nn.Linear(5, 2, bias=False))
+    state = train(wrap(two_groups("Adam", net)), net, X[:1]).state_dict()
+    with pytest.raises(ValueError, match="groups hold other parameters"):
+        train(wrap(torch.optim.Adam(net.parameters())), net, []).load_state_dict(state)
+    with pytest.raises(ValueError, match="has shape"):
+        train(wrap(two_groups("Adam", wide)), wide, []).load_state_dict(state)
+
+
+def test_a_closure_optimizer_says_what_it_cannot_do():
+    net = make_net()
+    with pytest.raises(ValueError, match="cannot accumulate"):
+        wrap(torch.optim.LBFGS(net.parameters()), gradient_accumulation_steps=2)
+    with pytest.raises(ValueError, match="several times in a step"):
+        wrap(torch.optim.LBFGS(net.parameters())).apply([torch.ones(4, 3), None], net.parameters())
