@@ -1,0 +1,1 @@
+"""Timings. Run each module as `python -m benchmarks.<name>`."""
