@@ -1,6 +1,6 @@
 """Keras's verbs for a PyTorch module."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import islice
@@ -11,7 +11,10 @@ import torch
 from torch import nn
 
 from kerastorch import data, saving
+from kerastorch.analysis.learning_rate import LearningRateSweep
+from kerastorch.analysis.summary import count_params, summarize
 from kerastorch.callbacks import CallbackList, History
+from kerastorch.callbacks.learning_rate_finder import find_learning_rate
 from kerastorch.devices.placement import DeviceLike, map_tensors
 from kerastorch.devices.strategy import Strategy, choose_strategy
 from kerastorch.engine import jobs
@@ -247,6 +250,35 @@ class Model(Steps):
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> Any:
         """Load weights from one of our files, safetensors, or a PyTorch state dict."""
         return saving.load_weights(self, filepath, skip_mismatch)
+
+    def summary(
+        self,
+        line_length: int | None = None,
+        positions: Sequence[float] | None = None,
+        print_fn: Callable[[str], Any] | None = None,
+        expand_nested: bool = True,
+        show_trainable: bool = False,
+        layer_range: Sequence[str] | None = None,
+        *,
+        x: Any = None,
+    ) -> None:
+        """Print each layer's parameter count, and its output shape for the example batch `x` or the latest batch."""
+        text = summarize(self, x, line_length, positions, expand_nested, show_trainable, layer_range)
+        if self.is_main_process:
+            (print_fn or print)(text)
+
+    def count_params(self) -> int:
+        """The number of weights, with BatchNorm's running statistics as in Keras. Shared ones count once."""
+        return count_params(self.module)
+
+    def find_learning_rate(
+        self, x: Any, y: Any = None, *, start: float = 1e-6, end: float = 10.0, steps: int = 100, **options: Any
+    ) -> LearningRateSweep:
+        """Try `steps` updates at growing rates, and leave the model as it was. `options` go to `fit`.
+
+        The result has a `suggestion` and a `plot()`.
+        """
+        return find_learning_rate(self, x, y, start, end, steps, **options)
 
     def state_dict(self) -> State:
         """The state of the module, optimizers and loss scalers. A subclass adds its own, to have it saved."""

@@ -42,13 +42,24 @@ class Callback:
     # Class-level defaults, because subclasses written for Keras often skip `super().__init__()`.
     model: Any = None
     params: Mapping[str, Any] = {}
+    runs_first = False  # True for a callback whose additions to the logs every other one should see
     runs_last = False  # True for a callback that saves or restores the other callbacks' state
 
     def set_model(self, model: Any) -> None:
+        if self.model is not None and self.model is not model:
+            self._forget_model()
         self.model = model
+
+    def _forget_model(self) -> None:
+        """Drop what was learned about one model before serving another."""
 
     def set_params(self, params: Mapping[str, Any]) -> None:
         self.params = params
+
+    @property
+    def training_failed(self) -> bool:
+        """Whether an exception or Ctrl-C is ending the `fit` in progress."""
+        return self.model.run is not None and self.model.run.failed
 
     def state_dict(self) -> State:
         """What a resumed run needs: nested dicts and lists of tensors, arrays, numbers and strings."""
@@ -63,7 +74,7 @@ class Callback:
 
     @_idle
     def on_train_end(self, logs: Logs | None = None) -> None:
-        """Called with the last epoch's logs as `fit` ends. After an exception `model.run.failed` is true."""
+        """Called with the last epoch's logs as `fit` ends. After an exception `training_failed` is true."""
 
     @_idle
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from kerastorch.callbacks.callback import Callback, needs
 from kerastorch.callbacks.history import History
+from kerastorch.callbacks.lambda_callback import LambdaCallback
 from kerastorch.callbacks.progbar_logger import ProgbarLogger
 from kerastorch.protocols import Logs, State
 
@@ -27,6 +28,11 @@ def _flatten(callbacks: Any) -> Iterator[Callback]:
             f"{type(callbacks).__module__}.{type(callbacks).__name__}. Derive it from kerastorch's Callback, "
             "or wrap a function in LambdaCallback and a torch scheduler in LearningRateScheduler."
         )
+
+
+def _leaves_module_alone(callback: Callback) -> bool:
+    # Any subclass may have overridden a method that the built-in hook calls.
+    return type(callback).__module__.startswith("kerastorch.callbacks.") and type(callback) is not LambdaCallback
 
 
 def _forward(hook: str) -> Callable[..., None]:
@@ -85,7 +91,7 @@ class CallbackList:
         if self.params:
             callback.set_params(self.params)
         self.callbacks.append(callback)
-        self.callbacks.sort(key=lambda member: member.runs_last)
+        self.callbacks.sort(key=lambda member: member.runs_last - member.runs_first)
         self._by_hook.clear()
 
     def set_model(self, model: Any) -> None:
@@ -103,6 +109,10 @@ class CallbackList:
     def overrides(self, hook: str) -> bool:
         """Whether any callback does something in `hook`."""
         return bool(self._methods(hook))
+
+    def runs_user_code(self, hook: str) -> bool:
+        """Whether `hook` may change the module in ways that a fast path has to look out for."""
+        return any(needs(callback, hook) and not _leaves_module_alone(callback) for callback in self.callbacks)
 
     def state_dict(self) -> State:
         return {name: callback.state_dict() for name, callback in self._named()}

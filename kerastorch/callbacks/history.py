@@ -1,12 +1,14 @@
 """The record that `fit` returns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kerastorch.analysis.plots import plot_history
 from kerastorch.callbacks.callback import Callback
 from kerastorch.callbacks.reporting import plain
-from kerastorch.protocols import Logs, State
+from kerastorch.protocols import Logs, PathLike, State
+from kerastorch.utils.errors import require
 
 
 class History(Callback):
@@ -20,13 +22,11 @@ class History(Callback):
     """
 
     def __init__(self) -> None:
+        self._forget_model()
+
+    def _forget_model(self) -> None:
         self.epoch: list[int] = []
         self.history: dict[str, list[Any]] = {}
-
-    def set_model(self, model: Any) -> None:
-        if self.model not in (None, model):
-            self.epoch, self.history = [], {}
-        super().set_model(model)
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         if self.model is not None:
@@ -40,6 +40,18 @@ class History(Callback):
         for key, values in self.history.items():
             values.append(plain(logs.get(key, math.nan)))
         self.epoch.append(epoch)
+
+    def to_frame(self) -> Any:
+        """A pandas DataFrame with a row for each epoch and a column for each key."""
+        pandas = require("pandas", "plot")
+        return pandas.DataFrame(self.history, index=pandas.Index(self.epoch, name="epoch"))
+
+    def plot(self, keys: str | Sequence[str] | None = None, path: PathLike | None = None) -> Any:
+        """A matplotlib figure with a panel for each metric, training beside validation. `path` also saves it.
+
+        `keys` chooses panels: `"loss"`, or `"saturation"` for all `saturation/<layer>` together.
+        """
+        return plot_history(self.epoch, self.history, keys, path)
 
     def state_dict(self) -> State:
         return {"epoch": self.epoch, "history": self.history}

@@ -10,6 +10,7 @@ from kerastorch.callbacks.reporting import say, scalars
 from kerastorch.protocols import Logs
 
 REDRAW_SECONDS = 0.1
+PER_LAYER_KEYS = ("saturation/", "intrinsic_dim/")  # too many for a line
 BAR_OF_KNOWN_LENGTH = "{desc} {n_fmt}/{total_fmt} |{bar:20}| {elapsed}<{remaining}{postfix}"
 BAR_OF_UNKNOWN_LENGTH = "{desc} {n_fmt}/? {elapsed}{postfix}"
 
@@ -35,6 +36,7 @@ def _describe(logs: Logs | None) -> list[str]:
     return [
         f"{key}: {value:.4f}" if value == 0 or 1e-3 < abs(value) < 1e6 else f"{key}: {value:.4e}"
         for key, value in scalars(logs).items()
+        if not key.startswith(PER_LAYER_KEYS)
     ]
 
 
@@ -72,10 +74,10 @@ class ProgbarLogger(Callback):
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
         epochs = self.params.get("epochs")
         title = f"Epoch {epoch + 1}" if epochs is None else f"Epoch {epoch + 1}/{epochs}"
-        self._begin(title, self.model.run.step if self.model.run else 0)
+        self._begin(title, self.model.run.step)
 
     def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
-        self._end(logs, self.model.run.step if self.model.run else self.params.get("steps"))
+        self._end(logs, self.model.run.step)
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         if not self._in_fit:

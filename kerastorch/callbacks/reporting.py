@@ -19,9 +19,9 @@ def scalars(logs: Logs | None) -> dict[str, float]:
 
 
 def learning_rates(model: Any) -> dict[str, float]:
-    """`learning_rate`, or `<key>_learning_rate` for each of several optimizers."""
+    """`learning_rate`, or `learning_rate_<key>` for each of several optimizers."""
     return {
-        f"{key}_learning_rate".removeprefix("_"): float(optimizer.learning_rate)
+        (f"learning_rate_{key}" if key else "learning_rate"): float(optimizer.learning_rate)
         for key, optimizer in model.optimizers.items()
     }
 

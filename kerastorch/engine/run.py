@@ -61,6 +61,11 @@ class Run(Progress):
         """The epoch's loss so far on this process, which is cheaper to read than the logs."""
         return self.phase.tally.read_loss()
 
+    @property
+    def in_step(self) -> bool:
+        """Whether a training step is running, as opposed to a callback or a validation."""
+        return self.phase.runtime.stepping is self.phase
+
     def execute(self) -> None:
         """Run all epochs, with every hook in Keras's order."""
         runtime = self.phase.runtime

@@ -1,0 +1,1 @@
+"""Looking at a model and its training: summary, graph, plots, learning-rate search and layer statistics."""

@@ -1,0 +1,89 @@
+"""Stops a run that no longer improves."""
+
+import copy
+from typing import Any
+
+from torch import Tensor
+
+from kerastorch.callbacks.monitor import MonitorCallback
+from kerastorch.callbacks.reporting import say
+from kerastorch.protocols import Logs, State
+from kerastorch.utils.checks import whole_number
+
+
+def _host_copy(value: Any) -> Any:
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+class EarlyStopping(MonitorCallback):
+    """Stops when `monitor` has not improved by more than `min_delta` for `patience` epochs.
+
+    With `restore_best_weights`, a `fit` that returns leaves the module's parameters and buffers as they were after
+    the best epoch. A new best that is no better than `baseline` does not renew the patience.
+
+    >>> model = kt.Model(nn.Linear(2, 1))
+    >>> model.compile(kt.optimizers.SGD(0.0), "mse")
+    >>> stopping = kt.callbacks.EarlyStopping("loss", min_delta=0.01, patience=2)
+    >>> model.fit(np.ones((4, 2)), np.ones(4), epochs=None, verbose=0, callbacks=[stopping]).epoch
+    [0, 1, 2]
+    """
+
+    _saved = ("best", "best_epoch", "best_weights", "wait", "stopped_epoch")
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        min_delta: float = 0,
+        patience: int = 0,
+        verbose: int = 0,
+        mode: str = "auto",
+        baseline: float | None = None,
+        restore_best_weights: bool = False,
+        start_from_epoch: int = 0,
+    ) -> None:
+        super().__init__(monitor, mode, min_delta)
+        if not patience >= 0:
+            raise ValueError(f"patience must be 0 or more epochs, but it is {patience!r}.")
+        self.patience = patience
+        self.start_from_epoch = whole_number("start_from_epoch", start_from_epoch, 0)
+        self.verbose, self.baseline, self.restore_best_weights = verbose, baseline, restore_best_weights
+        self._reset()
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        super().on_train_begin(logs)
+        self._reset()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        value = self.get_monitor_value(logs)
+        if value is None:
+            return
+        improved = self.improves(value, self.best)
+        if epoch < self.start_from_epoch:
+            return
+        self.wait += 1
+        if improved:
+            self.best, self.best_epoch = value, epoch
+            if self.restore_best_weights:
+                weights = self.model.strategy.module_state(self.model.module)
+                self.best_weights = {name: _host_copy(tensor) for name, tensor in weights.items()}
+            if self.improves(value, self.baseline):
+                self.wait = 0
+        elif self.wait >= self.patience and epoch > 0:
+            self.stopped_epoch = epoch
+            self.model.stop_training = True
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        super().on_train_end(logs)
+        if self.training_failed:
+            return  # The next fit carries on from where this one was cut short.
+        if self.verbose and self.stopped_epoch:
+            say(self.model, f"Epoch {self.stopped_epoch + 1}: early stopping")
+        if self.restore_best_weights and self.best_weights is not None:
+            self.model.strategy.load_module_state(self.model.module, self.best_weights)
+            if self.verbose:
+                say(self.model, f"Restored the weights of epoch {self.best_epoch + 1}, the best")
+
+    def _reset(self) -> None:
+        self.best = None
+        self.best_weights: State | None = None
+        self.wait = self.best_epoch = self.stopped_epoch = 0

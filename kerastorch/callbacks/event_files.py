@@ -1,0 +1,74 @@
+"""One run's TensorBoard event files, which can be rolled back to a backup."""
+
+import os
+import sys
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from kerastorch.protocols import State
+
+FOLDERS = ("train", "validation")
+
+
+def summary_writer_class() -> Any:
+    """torch's `SummaryWriter`, without the seconds that TensorBoard spends importing TensorFlow if it finds it."""
+    if "tensorflow" not in sys.modules:
+        # TensorBoard's own switch: where this module exists, it uses its built-in file system code.
+        sys.modules.setdefault("tensorboard.compat.notf", types.ModuleType("tensorboard.compat.notf"))
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter
+
+
+class SilentWriter:
+    """The writer of every process but the main one."""
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *args, **kwargs: None
+
+
+class EventFiles:
+    """Opens a writer for each folder on first use. A random suffix tells this run's files from any others there."""
+
+    def __init__(self, log_dir: str) -> None:
+        self._log_dir = log_dir
+        self._suffix = f".{os.urandom(6).hex()}"
+        self._writers: dict[str, Any] = {}
+
+    def writer(self, folder: str) -> Any:
+        if folder not in self._writers:
+            path = os.path.join(self._log_dir, folder)
+            self._writers[folder] = summary_writer_class()(path, max_queue=1000, filename_suffix=self._suffix)
+        return self._writers[folder]
+
+    def flush(self) -> None:
+        for writer in self._writers.values():
+            writer.flush()
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].close()
+
+    def state_dict(self) -> State:
+        self.flush()
+        return {"suffix": self._suffix, "sizes": {name: file.stat().st_size for name, file in self._files().items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Drop the events written since `state`: the resumed run writes them again."""
+        self.close()
+        self._suffix = state["suffix"]
+        for name, file in self._files().items():
+            if name not in state["sizes"]:
+                file.unlink()
+            elif file.stat().st_size > state["sizes"][name]:
+                os.truncate(file, state["sizes"][name])
+
+    def _files(self) -> dict[str, Path]:
+        return {
+            f"{folder}/{file.name}": file
+            for folder in FOLDERS
+            for file in Path(self._log_dir, folder).glob("events.out.tfevents.*")
+            if file.suffix == self._suffix
+        }

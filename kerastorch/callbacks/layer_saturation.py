@@ -1,0 +1,156 @@
+"""Logs how much of its width each layer uses."""
+
+import functools
+import math
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kerastorch.analysis.saturation import FEATURE_MAPS, MEASURED_LAYERS, Moments, features, pick_rows
+from kerastorch.callbacks.callback import Callback
+from kerastorch.protocols import Logs, State
+from kerastorch.utils.checks import optional_number
+from kerastorch.utils.errors import unknown
+
+MAX_WIDTH = 8192  # Its covariance takes 0.5 GB, and its eigenvalues about a minute.
+_ASSUMED_STEPS = 100
+
+
+class LayerSaturation(Callback):
+    """Logs `intrinsic_dim/<layer>` and `saturation/<layer>` for each linear, convolutional and recurrent layer.
+
+    The first is the fewest principal directions that explain `threshold` of the variance of the layer's outputs over
+    the epoch's training batches. The second is that number over the layer's width.
+
+    `feature_maps` says how maps and sequences become rows: `"positions"` (a row for each), `"mean"`, `"max"` or
+    `"flatten"`. `downsample` first pools a convolution's maps to at most that many positions a side. A layer with more
+    than `max_samples` rows in an epoch is sampled at random, evenly over the batches. `device` holds the sums.
+
+    >>> model = kt.Model(nn.Sequential(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 1)))
+    >>> model.compile(kt.optimizers.SGD(0.0), "mse")
+    >>> saturation = kt.callbacks.LayerSaturation()
+    >>> logs = model.fit(np.random.randn(64, 2), np.ones(64), verbose=0, callbacks=[saturation]).history
+    >>> logs["intrinsic_dim/0"], logs["saturation/0"]
+    ([2.0], [0.25])
+    """
+
+    runs_first = True
+
+    def __init__(
+        self,
+        threshold: float = 0.99,
+        *,
+        layers: Sequence[str] | None = None,
+        feature_maps: str = "positions",
+        downsample: int | None = None,
+        max_samples: int | None = 50_000,
+        device: str | torch.device | None = None,
+    ) -> None:
+        if not 0 < threshold <= 1:
+            raise ValueError(f"threshold is a share of the variance, above 0 and at most 1, but it is {threshold!r}.")
+        if feature_maps not in FEATURE_MAPS:
+            raise unknown("feature_maps", feature_maps, FEATURE_MAPS)
+        self.threshold, self.feature_maps = threshold, feature_maps
+        self.layers = [layers] if isinstance(layers, str) else layers
+        self.downsample = optional_number("downsample", downsample)
+        self.max_samples = optional_number("max_samples", max_samples, 2)
+        self.device = None if device is None else torch.device(device)
+        self._hooks: dict[str, Any] = {}
+        self._batch_rows: dict[str, list[Tensor]] = defaultdict(list)
+        self._moments: dict[str, Moments] = defaultdict(Moments)
+        self._steps = _ASSUMED_STEPS
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._moments.clear()
+        self._steps = self.params.get("steps") or _ASSUMED_STEPS
+        # MPS has no float64.
+        self._device = self.device or (torch.device("cpu") if self.model.device.type == "mps" else self.model.device)
+        self._names = list(self._find_layers())
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        for name, layer in self._find_layers().items():
+            if name in self._names:
+                self._hooks[name] = layer.register_forward_hook(functools.partial(self._observe, name))
+
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        for name, parts in self._batch_rows.items():
+            moments = self._moments[name]
+            rows = torch.cat(parts)[None]
+            moments.add(pick_rows(rows, self._allowance(batch + 1) - moments.count, self._generator()))
+        self._batch_rows.clear()
+
+    def on_test_begin(self, logs: Logs | None = None) -> None:
+        self._detach()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        self._detach()
+        logs = {} if logs is None else logs
+        parts = self.model.strategy.gather(self.state_dict()["moments"])
+        for name in self._names:
+            moments = Moments()
+            for part in parts:
+                if name in part:
+                    moments.merge(Moments(**part[name]))
+            if moments.count:
+                logs[f"intrinsic_dim/{name}"] = directions = moments.intrinsic_dim(self.threshold)
+                logs[f"saturation/{name}"] = directions / moments.width
+        self._moments.clear()
+        self._steps = self.params.get("steps") or self.model.run.step
+
+    def close(self) -> None:
+        self._detach()
+        self._moments.clear()
+
+    def state_dict(self) -> State:
+        return {"steps": self._steps, "moments": {name: each.state_dict() for name, each in self._moments.items()}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._steps = state["steps"]
+        self._moments.clear()
+        self._moments.update({name: Moments(**each) for name, each in state["moments"].items()})
+
+    def _find_layers(self) -> dict[str, nn.Module]:
+        modules = {name or type(layer).__name__: layer for name, layer in self.model.module.named_modules()}
+        found = {name: layer for name, layer in modules.items() if isinstance(layer, MEASURED_LAYERS)}
+        for name in set(self.layers or ()) - found.keys():
+            raise unknown("linear, convolutional or recurrent layer", name, found)
+        if not found:
+            raise ValueError("LayerSaturation found no linear, convolutional or recurrent layer in the module.")
+        return found if self.layers is None else {name: found[name] for name in self.layers}
+
+    def _observe(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+        if not self.model.run.in_step or name not in self._names:
+            return  # For example, a callback is calling predict.
+        values = features(layer, output, self.feature_maps, self.downsample)
+        if values.shape[-1] > MAX_WIDTH:
+            return self._refuse(name, values.shape[-1])
+        rows = pick_rows(values, self._allowance(1), self._generator())
+        # A copy, since an in-place activation is often next.
+        self._batch_rows[name].append(rows.to(self._device, copy=True).double())
+
+    def _refuse(self, name: str, width: int) -> None:
+        problem = f"Layer {name!r} has {width} features, and LayerSaturation stops at {MAX_WIDTH}."
+        if self.feature_maps == "flatten" or self.layers is not None:
+            raise ValueError(f"{problem} Pass downsample=, another feature_maps, or layers= without it.")
+        warnings.warn(f"{problem} It is left out.", stacklevel=2)
+        self._names.remove(name)
+
+    def _allowance(self, batches: int) -> float:
+        """How many of a layer's rows this process may take from so many batches."""
+        if self.max_samples is None:
+            return math.inf
+        return math.ceil(self.max_samples / self.model.strategy.size * min(batches / self._steps, 1))
+
+    def _generator(self) -> np.random.Generator:
+        # Not the global one: measuring must not change the run, and a resumed run must pick the same rows.
+        return np.random.default_rng((self.model.run.epoch, self.model.run.step))
+
+    def _detach(self) -> None:
+        self._batch_rows.clear()
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
