@@ -1,0 +1,21 @@
+"""Every kind of input, as one stream of batches that knows its position."""
+
+from kerastorch.data.batch import as_batch, count_rows, to_tensors, unpack_batch
+from kerastorch.data.class_weights import ClassWeights
+from kerastorch.data.opening import open_stream
+from kerastorch.data.stream import Filler, Shard, Stream
+from kerastorch.data.validation import split_validation, unpack_validation
+
+__all__ = [
+    "ClassWeights",
+    "Filler",
+    "Shard",
+    "Stream",
+    "as_batch",
+    "count_rows",
+    "open_stream",
+    "split_validation",
+    "to_tensors",
+    "unpack_batch",
+    "unpack_validation",
+]

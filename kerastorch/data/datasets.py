@@ -1,0 +1,160 @@
+"""Batches from a Dataset of samples that is read by index."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+
+from kerastorch.data.batch import to_tensors
+from kerastorch.data.columns import gather
+from kerastorch.data.randomness import derive_seed, seeded
+from kerastorch.data.stream import RowStream, Shard, Stream, check_same_everywhere
+
+
+class Feed:
+    """A sampler that is given each pass's work, so that one DataLoader and its workers serve them all."""
+
+    work: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.work)
+
+
+class Reader:
+    """Reads a batch for each `(seed, indices)`, with the same random numbers in a worker as outside one."""
+
+    def __init__(self, read: Callable[[list[int]], Any], dataset: Any) -> None:
+        self.read = read
+        self.dataset = dataset
+
+    def __getitem__(self, work: tuple[int | None, list[int]]) -> Any:
+        with seeded(work[0]):
+            return self.read(work[1])
+
+    def __getattr__(self, name: str) -> Any:  # A worker_init_fn reaches the dataset through this object.
+        if name.startswith("__") or name == "dataset":
+            raise AttributeError(name)
+        return getattr(self.dataset, name)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def reading(reader: Reader, options: Mapping[str, Any]) -> Callable[[Iterable[Any]], Iterator[Any]]:
+    """A function from work to batches."""
+    if not options.get("num_workers"):
+        return lambda work: map(reader.__getitem__, work)
+    feed = Feed()
+    # With a generator of its own, the loader leaves the global one alone.
+    settings = {"batch_size": None, "sampler": feed, "collate_fn": _unchanged, "generator": torch.Generator()}
+    loader: DataLoader[Any] = DataLoader(reader, **settings, **options)  # type: ignore[arg-type]
+
+    def read(work: Iterable[Any]) -> Iterator[Any]:
+        feed.work = work
+        return iter(loader)
+
+    return read
+
+
+def plain_tensors(dataset: Any) -> tuple[list[Tensor], np.ndarray | None] | None:
+    """The tensors behind a stock TensorDataset, and for a Subset of one, which rows. None for any other dataset."""
+    if type(dataset) is Subset and (found := plain_tensors(dataset.dataset)):
+        indices = np.asarray(dataset.indices, dtype=np.int64)
+        return found[0], np.arange(len(dataset.dataset))[indices] if found[1] is None else found[1][indices]  # type: ignore[arg-type]
+    if type(dataset) is not TensorDataset:
+        return None
+    is_plain = all(type(t) is Tensor and t.layout == torch.strided and not t.requires_grad for t in dataset.tensors)
+    return (list(dataset.tensors), None) if is_plain else None
+
+
+def gather_plain(dataset: Any, index_batches: Iterable[Any], batch_size: int) -> Iterator[Any] | None:
+    """What default collation would give, without reading row by row, or None if the dataset is not that plain."""
+    if not (found := plain_tensors(dataset)):
+        return None
+    tensors, rows = found
+    return gather(tensors, index_batches if rows is None else (rows[indices] for indices in index_batches), batch_size)
+
+
+def weigh(weights: Any, fetch: Callable[[Iterable[Any]], Iterator[Any]], index_batches: Iterable[Any]) -> Iterator[Any]:
+    """Fetch the batches, and add each row's entry in `weights` as their third item."""
+    ahead, behind = itertools.tee(index_batches)
+    for batch, indices in zip(fetch(ahead), behind, strict=True):
+        items = list(batch) if isinstance(batch, tuple | list) else [batch]
+        if len(items) > 2:
+            raise ValueError("The batches have a third item already, so sample_weight has no place. Pass only one.")
+        yield (*(items + [None])[:2], next(gather(weights, [indices], len(indices))))
+
+
+class DatasetStream(RowStream):
+    """Collates a Dataset's samples. Random augmentation depends on the seed and the position, not on the workers."""
+
+    def __init__(
+        self, dataset: Any, weights: Any, batch_size: int, shuffle: bool, shard: Shard, options: Mapping[str, Any]
+    ) -> None:
+        self._options = dict(options)
+        self._collate = self._options.pop("collate_fn", None) or default_collate
+        has_workers = bool(options.get("num_workers"))
+        super().__init__(len(dataset), batch_size, shuffle, shard, seeded=has_workers, source=dataset)
+        self._dataset = dataset
+        self._weights = weights
+        self._reader = Reader(_Collated(dataset, self._collate), dataset)
+        self.in_memory = self._collate is default_collate and plain_tensors(dataset) is not None
+        if has_workers and self._generators.state_dict():
+            self._inexact = "the dataset has a random generator of its own, and each worker advances a copy of it."
+        if shard.size > 1:
+            check_same_everywhere(shard, self.rows, subset_indices(dataset))
+
+    @cached_property
+    def _read_all(self) -> Callable[[Iterable[Any]], Iterator[Any]]:
+        return reading(self._reader, self._options)
+
+    def _fetch(self, index_batches: Iterable[Any], seeds: Iterable[int | None]) -> Iterator[Any]:
+        def fetch(wanted: Iterable[Any]) -> Iterator[Any]:
+            gathered = gather_plain(self._dataset, wanted, self.batch_size) if self.in_memory else None
+            return gathered or self._read_all(zip(seeds, (indices.tolist() for indices in wanted), strict=False))
+
+        return fetch(index_batches) if self._weights is None else weigh(self._weights, fetch, index_batches)
+
+    def peek(self) -> Any:
+        state = self._generators.state_dict()
+        (batch,) = self._fetch([self._first_rows()], [0])
+        self._generators.load_state_dict(state)
+        return batch
+
+    def _read(self, start: int) -> Iterator[Any]:
+        seeds = batch_seeds(self, start)
+        index_batches = self._cut(self._order(self.rows), start, self.steps)
+        return self._shared(index_batches, lambda wanted: self._fetch(wanted, seeds))
+
+    def close(self) -> None:
+        super().close()
+        vars(self).pop("_read_all", None)
+
+
+def subset_indices(dataset: Any) -> Tensor | None:
+    """Which rows a random split chose."""
+    return torch.as_tensor(dataset.indices) if isinstance(dataset, Subset) else None
+
+
+def batch_seeds(stream: Stream, start: int) -> Iterator[int | None]:
+    if stream.seed is None:
+        return itertools.repeat(None)
+    first = derive_seed(stream.seed, stream.passes, stream.shard.rank)
+    return ((first + position) % (1 << 32) for position in itertools.count(start))
+
+
+class _Collated:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any]) -> None:
+        self._dataset = dataset
+        self._collate = collate
+
+    def __call__(self, indices: list[int]) -> Any:
+        read_many = getattr(self._dataset, "__getitems__", None)
+        batch = self._collate(read_many(indices) if read_many else [self._dataset[index] for index in indices])
+        return batch if self._collate is default_collate else to_tensors(batch)

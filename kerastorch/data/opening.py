@@ -1,0 +1,172 @@
+"""Which stream serves which kind of input."""
+
+import inspect
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import torch
+from torch.utils import data
+
+from kerastorch._torch import tree_leaves
+from kerastorch.data.arrays import ArrayStream
+from kerastorch.data.columns import DiskColumn, as_table, columns_of, map_columns, take
+from kerastorch.data.conversion import holds_scalars, is_array_like
+from kerastorch.data.datasets import DatasetStream
+from kerastorch.data.disk import DiskStream
+from kerastorch.data.iterables import IterableStream
+from kerastorch.data.loaders import FETCH_OPTIONS, LoaderStream, fetch_options, sampler_of
+from kerastorch.data.py_datasets import PyDatasetStream
+from kerastorch.data.randomness import draw_seed, peek_seed
+from kerastorch.data.replay import length_of
+from kerastorch.data.slicing import SlicedStream
+from kerastorch.data.stream import ALONE, Shard, Stream
+from kerastorch.utils.checks import whole_number
+from kerastorch.utils.errors import unknown
+
+Purpose: TypeAlias = Literal["fit", "evaluate", "predict"]
+DEFAULT_BATCH_SIZE = 32
+_SHUFFLING_SAMPLERS = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+def open_stream(
+    x: Any,
+    y: Any = None,
+    sample_weight: Any = None,
+    *,
+    purpose: Purpose = "fit",
+    batch_size: int | None = None,
+    steps: int | None = None,
+    shuffle: bool | str = False,
+    loader_options: Mapping[str, Any] | None = None,
+    device: torch.device | None = None,
+    shard: Shard = ALONE,
+) -> Stream:
+    """A stream of batches from any input that `fit`, `evaluate` and `predict` take.
+
+    >>> stream = kt.data.open_stream(np.arange(5), batch_size=3)
+    >>> [x.tolist() for x, y, weight in stream.batches()]
+    [[0, 1, 2], [3, 4]]
+    """
+    if shuffle not in (True, False, None, "batch"):
+        raise ValueError(f"shuffle should be True or False, not {shuffle!r}.")
+    shuffle = bool(shuffle)
+    batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
+    steps = None if steps is None else whole_number("steps", steps)
+    if loader_options and not _is_dataset(x):
+        raise ValueError(f"loader_options applies only to a Dataset, but x is a {type(x).__name__}.")
+
+    def size_for(rows: int | None) -> int:
+        return batch_size or (-(-rows // steps) if rows and steps else DEFAULT_BATCH_SIZE)
+
+    if holds_arrays(x, y):
+        table, rows = as_table(x, y, sample_weight)
+        if any(isinstance(column, DiskColumn) for column in columns_of(table)):
+            return DiskStream(table, rows, size_for(rows), shuffle, shard)
+        stream = ArrayStream(table, rows, size_for(rows), shuffle, shard)
+        if purpose == "fit" and device is not None and device.type == "cuda":
+            stream.keep_on(device)
+        return stream
+
+    if y is not None:
+        raise ValueError(f"x is a {type(x).__name__}, which gives the targets too, as (x, y). Leave y out.")
+    if _is_dataset(x):
+        options = _checked(loader_options or {})
+        is_iterable = isinstance(x, data.IterableDataset)
+        size = size_for(None if is_iterable else length_of(x))
+        if not is_iterable and options.keys() <= set(FETCH_OPTIONS) - {"generator"}:
+            return DatasetStream(x, _weights_for(x, sample_weight), size, shuffle, shard, options)
+        if "batch_sampler" not in options:
+            options = {
+                "batch_size": size,
+                "shuffle": shuffle and not is_iterable and "sampler" not in options,
+            } | options
+        x = data.DataLoader(x, **options)
+    if isinstance(x, data.DataLoader):
+        x = _checked_loader(x, purpose, shard)
+        is_indexed = x.batch_sampler is not None and not isinstance(x.dataset, data.IterableDataset)
+        if is_indexed and type(x).__iter__ is data.DataLoader.__iter__:
+            return LoaderStream(x, _weights_for(x.dataset, sample_weight), shard)
+    if sample_weight is not None:
+        raise ValueError(
+            f"The rows of a {type(x).__name__} have no indices to match sample_weight to. "
+            "Have it give each batch's weights, as (x, y, sample_weight)."
+        )
+    whole = _whole_batches(x, purpose, shuffle, shard)
+    is_split = isinstance(getattr(x, "sampler", None), data.DistributedSampler)
+    return whole if shard.size == 1 else SlicedStream(whole, shard, purpose == "predict", is_split)
+
+
+def holds_arrays(x: Any, y: Any) -> bool:
+    """Whether `x` is arrays, which we cut into batches, rather than a source of samples or of batches."""
+    if isinstance(x, list):
+        return y is not None or not _is_list_of_pairs(x)
+    if isinstance(x, data.Dataset):
+        return False
+    is_source = isinstance(x, Iterable) or hasattr(x, "__getitem__") or inspect.isgeneratorfunction(x)
+    return not is_source or is_array_like(x) or isinstance(x, tuple | Mapping | range | str | bytes | DiskColumn)
+
+
+def _is_list_of_pairs(x: Any) -> bool:
+    is_pairs = isinstance(x, list) and len(x) > 0 and isinstance(x[0], tuple | list) and 0 < len(x[0]) <= 3
+    return is_pairs and not holds_scalars(x)
+
+
+def _is_dataset(x: Any) -> bool:
+    """Whether the items of `x` are single samples."""
+    if _is_list_of_pairs(x):
+        shapes = [np.shape(leaf) for leaf in tree_leaves(x[0]) if not isinstance(leaf, str)]
+        return len({shape[:1] for shape in shapes}) > 1 or max(map(len, shapes)) < 2
+    return isinstance(x, data.Dataset) or hasattr(x, "__getitems__")
+
+
+def _whole_batches(x: Any, purpose: Purpose, shuffle: bool, shard: Shard) -> Stream:
+    is_sized = hasattr(x, "__len__") or hasattr(x, "num_batches")
+    if hasattr(x, "__getitem__") and is_sized and not isinstance(x, list):
+        return PyDatasetStream(x, shuffle, purpose == "fit" or shard.size > 1, shard)
+    if not isinstance(x, Iterable):
+        advice = "Call it, and pass the generator" if callable(x) else "Give it __len__ or __iter__"
+        raise TypeError(f"x is a {type(x).__name__}, which cannot be iterated over. {advice}.")
+    if shard.size > 1:  # Processes can split a batch between them only if they all draw the same one.
+        return IterableStream(x, shard.gather(draw_seed())[0])
+    stream = IterableStream(x, same_each_pass=purpose == "evaluate")
+    if purpose == "evaluate" and not stream.one_shot:  # Validation then has no say in what training draws.
+        stream.seed = peek_seed()
+    return stream
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    known = list(inspect.signature(data.DataLoader.__init__).parameters)[2:] if options else []
+    for name in options:
+        if name not in known:
+            raise unknown("loader option", name, known)
+    return dict(options)
+
+
+def _checked_loader(loader: data.DataLoader[Any], purpose: Purpose, shard: Shard) -> data.DataLoader[Any]:
+    sampler = sampler_of(loader)
+    if purpose != "fit" and shard.size > 1 and isinstance(sampler, data.DistributedSampler):
+        # That sampler repeats or drops rows to give every process as many.
+        size = getattr(loader.batch_sampler, "batch_size", None)
+        return data.DataLoader(loader.dataset, size and size * shard.size, **fetch_options(loader))
+    if purpose == "predict":
+        if isinstance(sampler, _SHUFFLING_SAMPLERS) or getattr(sampler, "shuffle", False) is True:
+            _warn("shuffles, so the predictions are not in the dataset's order. Pass shuffle=False.")
+        rows, size = length_of(sampler), getattr(loader.batch_sampler, "batch_size", None)
+        if getattr(loader.batch_sampler, "drop_last", False) and (not rows or not size or rows % size):
+            _warn("drops its last rows, so they get no predictions. Pass drop_last=False.")
+        if loader.num_workers and not loader.in_order:
+            _warn("gives batches as they become ready, so the predictions are out of order. Pass in_order=True.")
+    return loader
+
+
+def _warn(problem: str) -> None:
+    warnings.warn(f"The DataLoader given to predict {problem}", stacklevel=2)
+
+
+def _weights_for(dataset: Any, sample_weight: Any) -> Any:
+    if sample_weight is None:
+        return None
+    (_, _, weights), rows = as_table(range(len(dataset)), None, sample_weight)
+    return map_columns(lambda column: take(column, np.arange(rows)), weights)

@@ -1,0 +1,76 @@
+"""The split between processes of batches that arrive whole."""
+
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from kerastorch.data.batch import count_rows, fingerprint, slice_rows
+from kerastorch.data.replay import END
+from kerastorch.data.stream import Filler, Shard, Stream
+from kerastorch.protocols import State
+
+_DIFFERENT = "The processes read different batches from this source"
+
+
+class SlicedStream(Stream):
+    """Every process reads each batch and keeps its part, unless the source has split the data already."""
+
+    def __init__(self, whole: Stream, shard: Shard, needs_order: bool, is_split: bool = False) -> None:
+        super().__init__(shard)
+        self._whole = whole
+        self.one_shot, self.batch_size = whole.one_shot, whole.batch_size
+        self._first = whole.peek()
+        self._is_split = is_split or len(set(shard.gather(fingerprint(self._first)))) > 1
+        if self._is_split and needs_order:
+            raise ValueError(f"{_DIFFERENT}, so the rows have no order. Give every process all of the data.")
+        if self._is_split and not is_split:
+            warnings.warn(
+                f"{_DIFFERENT}, so each is taken to hold its own share of the data. If all of them hold the whole, "
+                "seed the source's shuffling, and it will be split for you.",
+                stacklevel=2,
+            )
+
+    @property
+    def steps(self) -> int | None:
+        self._whole.join_single_row = self.join_single_row
+        return None if self._is_split else self._whole.steps
+
+    def peek(self) -> Any:
+        return slice_rows(self._first, slice(self._peeked_rows(count_rows(self._first))))
+
+    def _read(self, start: int) -> Iterator[Any]:
+        self._whole.join_single_row = self.join_single_row
+        batches = self._whole.batches()
+        if self._is_split:
+            yield from self._in_step(batches, is_done=start > self._whole.position)
+            return
+        for batch in batches:
+            part, idle = self._part(count_rows(batch))
+            yield Filler(slice_rows(batch, part)) if idle else slice_rows(batch, part)
+
+    def _in_step(self, batches: Iterator[Any], is_done: bool) -> Iterator[Any]:
+        """A process whose share ends early goes on with filler until all have ended."""
+        while True:
+            batch = END if is_done else next(batches, END)
+            is_done = batch is END
+            if all(self.shard.gather(is_done)):
+                return
+            yield Filler(self.peek()) if is_done else batch
+
+    def rewind(self) -> None:
+        self._whole.rewind()
+        self.position, self._reading = 0, None
+
+    def close(self) -> None:
+        super().close()
+        self._whole.close()
+
+    def state_dict(self) -> State:
+        return {"position": self.position, "whole": self._whole.state_dict()}
+
+    def check_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._whole.check_state_dict(state["whole"])
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._whole.load_state_dict(state["whole"])
+        self.position, self._reading = state["position"], None
