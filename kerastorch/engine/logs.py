@@ -1,6 +1,7 @@
 """The numbers of an epoch so far, and the lazy dict through which callbacks see them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,15 @@ class Tally:
                 return
             value = _scalar(name, value)
         self._entries[name] = Entry(name, value, self.rows if count is None else count, loss_weight)
+
+    @contextmanager
+    def muted(self) -> Iterator[None]:
+        """Drop what the block reports."""
+        entries, self._entries = self._entries, {}
+        try:
+            yield
+        finally:
+            self._entries = entries
 
     def take_entries(self) -> Iterable[Entry]:
         """End the step, and hand over what it reported."""

@@ -38,7 +38,10 @@ class Steps:
     def train_step(self, data: Any) -> Mapping[str, Any] | None:
         """Train on one batch, which is `x`, `(x, y)` or `(x, y, sample_weight)`, and return the logs."""
         loss, logs = self._score(data)
-        self.minimize(loss)
+        if self._runtime.updater.needs_closure:
+            self._runtime.updater.search(loss, lambda: self._unlogged_loss(data))
+        else:
+            self.minimize(loss)
         return logs
 
     def test_step(self, data: Any) -> Mapping[str, Any] | None:
@@ -121,6 +124,13 @@ class Steps:
         y, y_pred = self.prepare_outputs(x, y, self._runtime.forward(x, y))
         loss = self.compute_loss(x, y, y_pred, weight)
         return loss, self.compute_metrics(x, y, y_pred, weight)
+
+    def _unlogged_loss(self, data: Any) -> Tensor:
+        x, y, weight = unpack_x_y_sample_weight(data)
+        # Autocast's cache would hold the weights from before the optimizer moved them.
+        torch.clear_autocast_cache()
+        with self._phase().tally.muted():
+            return self.compute_loss(x, *self.prepare_outputs(x, y, self._runtime.forward(x, y)), weight)
 
     def _phase(self) -> Phase:
         return self._runtime.stepping or Phase(self, Purpose.EVALUATE)

@@ -27,6 +27,12 @@ class Updater:
         # A step on all optimizers at once has one backward pass, and so one more scaler.
         scalers = {key: precision.new_scaler() for key in (*self.optimizers, LONE)}
         self.scalers = {key: scaler for key, scaler in scalers.items() if scaler}
+        self.needs_closure = any(optimizer.needs_closure for optimizer in self.optimizers.values())
+        if self.needs_closure and (LONE not in self.optimizers or self.scalers or strategy.size > 1):
+            raise ValueError(
+                "An optimizer that evaluates the loss several times in a step, such as LBFGS, must be the only one, "
+                "in one process, and not under mixed_float16."
+            )
         self._strategy = strategy
         self._covers_module = False
         self._constraints: list[Callable[[], None]] = []
@@ -87,6 +93,19 @@ class Updater:
                 return [None if gradient is None else torch.zeros_like(gradient) for gradient in extra]
         self.apply(key, gradients)
         return extra
+
+    def search(self, loss: Tensor, evaluate_again: Callable[[], Tensor]) -> None:
+        """`minimize`, for an optimizer such as L-BFGS that tries several points in one step."""
+        parameters, unused = self._parameters[LONE], [loss]
+
+        def closure() -> tuple[Tensor, list[Tensor | None]]:
+            value = (unused.pop() if unused else evaluate_again()).mean()
+            self.release_gradients()
+            value.backward(inputs=[parameter for parameter in parameters if parameter.requires_grad])
+            return value, [parameter.grad for parameter in parameters]
+
+        self.optimizers[LONE].apply_closure(closure)
+        self._constrain()
 
     def apply(self, key: str | None, gradients: list[Tensor | None]) -> None:
         """Hand finished gradients to one optimizer, or share them out among all."""

@@ -287,6 +287,10 @@ class Optimizer(Configurable):
         grads, variables = zip(*grads_and_vars, strict=True)
         return self.apply(grads, variables)
 
+    def apply_closure(self, closure: Callable[[], tuple[Tensor, Grads]]) -> bool:
+        """`apply`, given a function for the loss and gradients. If `needs_closure`, it is called several times."""
+        return self.apply(closure()[1])
+
     def _aligned(self, grads: Grads, variables: list[Tensor]) -> Grads:
         if not self.built:
             self.build(variables)

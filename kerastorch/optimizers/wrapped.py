@@ -1,6 +1,7 @@
 """A torch.optim optimizer behind the interface of ours, stepped through its own `step()`."""
 
 import inspect
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -131,18 +132,18 @@ class TorchOptimizer(Optimizer):
 
     # Stepping
 
-    _closure: Callable[[], tuple[Tensor, Grads]] | None = None
+    _evaluations: Iterator[tuple[Tensor, Grads]] | None = None
 
-    def apply_closure(self, grads: Grads, closure: Callable[[], tuple[Tensor, Grads]]) -> bool:
-        """`apply` for L-BFGS and its like. `closure` returns the loss and gradients at the current weights."""
-        self._closure = closure
+    def apply_closure(self, closure: Callable[[], tuple[Tensor, Grads]]) -> bool:
+        first = closure()
+        self._evaluations = itertools.chain([first], iter(closure, None))
         try:
-            return self.apply(grads)
+            return self.apply(first[1])
         finally:
-            self._closure = None
+            self._evaluations = None
 
     def _update_weights(self, indices: list[int], grads: list[Tensor]) -> None:
-        if self.needs_closure and self._closure is None:
+        if self.needs_closure and self._evaluations is None:
             raise ValueError(
                 f"{self._class.__name__} evaluates the loss several times in a step, which only the built-in "
                 "train_step can do. Use that, or another optimizer."
@@ -161,9 +162,9 @@ class TorchOptimizer(Optimizer):
                 self._inner.step()
 
     def _evaluate_again(self) -> Any:
-        assert self._closure is not None
+        assert self._evaluations is not None
         with torch.enable_grad():
-            loss, grads = self._closure()
+            loss, grads = next(self._evaluations)
         indices = [index for index, grad in enumerate(grads) if grad is not None]
         self._attach(indices, self._clip([grad for grad in grads if grad is not None]))
         return loss.detach()

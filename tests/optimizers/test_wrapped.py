@@ -38,7 +38,7 @@ def train(optimizer, net, batches):
             loss = loss_of(net, x)
             return loss, torch.autograd.grad(loss, optimizer.parameters)
 
-        optimizer.apply_closure(closure()[1], closure)
+        optimizer.apply_closure(closure)
     return optimizer
 
 
