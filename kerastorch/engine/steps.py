@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kerastorch import data as data_layer
@@ -127,8 +126,6 @@ class Steps:
 
     def _unlogged_loss(self, data: Any) -> Tensor:
         x, y, weight = unpack_x_y_sample_weight(data)
-        # Autocast's cache would hold the weights from before the optimizer moved them.
-        torch.clear_autocast_cache()
         with self._phase().tally.muted():
             return self.compute_loss(x, *self.prepare_outputs(x, y, self._runtime.forward(x, y)), weight)
 
