@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -72,3 +73,66 @@ def fused_adam(
     )  # fmt: skip
     # The kernel does not tell autograd that the weights changed, so a stale graph would give wrong gradients silently.
     torch.autograd.graph.increment_version(weights)
+
+
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
+def global_module_hooks() -> list[Any]:
+    """The dicts of hooks that run for every module."""
+    return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+
+
+def tensor_hooks(tensor: Tensor) -> list[Any]:
+    """The functions that run when the tensor gets its gradient."""
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def trace_graph(function: Any, inputs: Sequence[Tensor]) -> Any:
+    """Run `function`, and record its operations, those of backward passes too."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    return make_fx(function)(*inputs)
+
+
+def compile_graph(graph: Any, inputs: Sequence[Tensor]) -> Any:
+    """Compile a recorded graph with Inductor. Nothing checks that later inputs are like these."""
+    import torch._inductor
+
+    with torch.no_grad():
+        return torch._inductor.compile(graph, list(inputs), options={"size_asserts": False, "alignment_asserts": False})
+
+
+def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool) -> tuple[Tensor, Tensor]:
+    """The gradients of `F.conv2d(x, weight)`."""
+    ones, zeros, wanted = [1, 1], [0, 0], [needs_x, True, False]
+    return torch.ops.aten.convolution_backward(grad, x, weight, None, ones, zeros, ones, False, zeros, 1, wanted)[:2]
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear` for matrices, computed by oneDNN. It reads a weight only if that is dense, either way round."""
+    weight = weight if weight.t().is_contiguous() else weight.contiguous()
+    bias = None if bias is None else bias.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def module_slots(module: nn.Module) -> SimpleNamespace:
+    """The module's own `parameters`, `buffers` and `children` by name, with those that are None or repeated."""
+    return SimpleNamespace(parameters=module._parameters, buffers=module._buffers, children=module._modules)
+
+
+def own_attributes(module: nn.Module) -> dict[str, Any]:
+    """What a module holds beside its tensors, children, hooks and mode, and beside what PyTorch derives from those."""
+    derived = ("_buffers", "training", "_compiled_call_impl", "_flat_weights", "_flat_weight_refs")
+    sharding = ("__composable_api", "_is_fsdp", "_fsdp")
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if name not in MODULE_BOOKKEEPING and name not in derived and not name.startswith(sharding)
+    }
+
+
+def refresh_derived(module: nn.Module) -> None:
+    """Work out again what `own_attributes` leaves out."""
+    if isinstance(module, nn.RNNBase):
+        module._init_flat_weights()

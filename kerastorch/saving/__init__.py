@@ -1,0 +1,17 @@
+"""Files: atomic to write, checked when read, and never a source of code."""
+
+from kerastorch.saving.errors import FileError
+from kerastorch.saving.file_format import is_kerastorch_file, read_state, write_state
+from kerastorch.saving.models import restore_model, save_model
+from kerastorch.saving.weights import load_weights, save_weights
+
+__all__ = [
+    "FileError",
+    "is_kerastorch_file",
+    "load_weights",
+    "read_state",
+    "restore_model",
+    "save_model",
+    "save_weights",
+    "write_state",
+]

@@ -1,0 +1,146 @@
+"""A module tree as plain data: for each submodule its class's name, its settings, and the names of its members.
+
+Settings are the instance's attributes, not its constructor's arguments. So a layer that was changed after it was built
+comes back as it was, and rebuilding (rebuilding.py) allocates nothing. What cannot be written down is recorded as an
+obstacle, which stops a rebuild but not a save.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from kerastorch._torch import MODULE_HOOKS, module_slots, own_attributes
+from kerastorch.protocols import State
+from kerastorch.saving.encoding import DTYPES, Encoder, identity
+from kerastorch.utils.wrapping import join, plain_modules
+
+STOCK_LAYERS: dict[str, type[nn.Module]] = {
+    layer.__name__: layer
+    for layer in (*vars(nn.modules).values(), nn.modules.linear.NonDynamicallyQuantizableLinear)
+    if isinstance(layer, type)
+    and issubclass(layer, nn.Module)
+    and not issubclass(layer, LazyModuleMixin)
+}
+
+_ACTIVATIONS = """celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu
+    softplus softsign tanh tanhshrink""".split()  # noqa: SIM905
+STOCK_FUNCTIONS = {name: getattr(nn.functional, name) for name in _ACTIVATIONS} | {
+    f"torch.{name}": getattr(torch, name) for name in ("abs", "cos", "exp", "relu", "sigmoid", "sin", "tanh")
+}
+_FUNCTION_NAMES = {id(function): name for name, function in STOCK_FUNCTIONS.items()}
+
+# Past these, an attribute is more likely a cache or a data set than a setting.
+_MAX_ITEMS = 10_000
+_MAX_ELEMENTS = 1 << 22
+
+
+def describe(module: nn.Module, weights: Mapping[str, Any]) -> dict[str, State]:
+    """One node for each plain name of each submodule, parents first. `weights` are those that are saved beside it."""
+    nodes: dict[str, State] = {}
+    first_paths: dict[int, str] = {}
+    classes: dict[str, type] = {}
+    owners: dict[Any, nn.Parameter] = {}
+    for path, layer in plain_modules(module):
+        kind = _own_class(layer)
+        node = nodes[path] = {"class": kind.__name__, "package": _package(kind), "training": layer.training}
+        if first_paths.setdefault(id(layer), path) != path:
+            node["same_as"] = first_paths[id(layer)]
+            continue
+        if (config := _config(layer)) is not None:
+            node["config"] = config
+        if _has_hooks(layer):
+            node["hooks"] = True
+        try:
+            if node["package"] == "user" and classes.setdefault(kind.__name__, kind) is not kind:
+                raise _Obstacle("shares its name with another class")
+            node |= _settings(layer, kind) | _members(layer, path, weights, owners)
+        except _Obstacle as obstacle:
+            node["obstacle"] = str(obstacle)
+    return nodes
+
+
+class _Obstacle(Exception):
+    """Why a module cannot be rebuilt from its attributes."""
+
+
+def _own_class(layer: nn.Module) -> type:
+    kind = type(layer)
+    return kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp") else kind
+
+
+def _package(kind: type) -> str:
+    if STOCK_LAYERS.get(kind.__name__) is kind:
+        return "torch"
+    return "kerastorch" if kind.__module__.startswith("kerastorch.") else "user"
+
+
+def _config(layer: nn.Module) -> Any:
+    if not hasattr(type(layer), "get_config"):
+        return None
+    try:
+        config = layer.get_config()  # type: ignore[operator]
+        Encoder().encode(config)
+    except (TypeError, ValueError, NotImplementedError):
+        return None
+    return config
+
+
+def _has_hooks(layer: nn.Module) -> bool:
+    """Whether a hook might change what the layer computes. Ours only watch, and FSDP's only move shards."""
+    hooks = (hook for name in MODULE_HOOKS for hook in getattr(layer, name).values())
+    homes = (getattr(hook.func if isinstance(hook, partial) else hook, "__module__", None) or "" for hook in hooks)
+    return not all(home.startswith(("kerastorch.", "torch.distributed.")) for home in homes)
+
+
+def _settings(layer: nn.Module, kind: type) -> State:
+    attributes, functions = {}, {}
+    for name, value in own_attributes(layer).items():
+        if callable(getattr(kind, name, None)):
+            raise _Obstacle(f"has had its method {name} replaced")
+        if id(value) in _FUNCTION_NAMES:
+            functions[name] = _FUNCTION_NAMES[id(value)]
+        elif is_plain(value):
+            attributes[name] = value
+        else:
+            raise _Obstacle(f"holds a {type(value).__name__} in its attribute {name!r}")
+    return {"attributes": attributes, "functions": functions}
+
+
+def _members(layer: nn.Module, path: str, weights: Mapping[str, Any], owners: dict[Any, nn.Parameter]) -> State:
+    """For each member, whether it is there or None. Buffers that no state dict holds go with their values."""
+    slots = module_slots(layer)
+    for name, parameter in slots.parameters.items():
+        if parameter is None:
+            continue
+        if join(path, name) not in weights:
+            raise _Obstacle(f"leaves its parameter {name!r} out of its state dict")
+        if owners.setdefault(identity(parameter), parameter) is not parameter:
+            raise _Obstacle(f"shares the memory of {name!r} with a parameter that is trained apart from it")
+    transient = {name: b for name, b in slots.buffers.items() if b is not None and join(path, name) not in weights}
+    if not all(map(_is_small_tensor, transient.values())):
+        raise _Obstacle("has a large or unusual buffer that its state dict leaves out")
+    members = {kind: {name: item is not None for name, item in held.items()} for kind, held in vars(slots).items()}
+    return members | {"transient": transient}
+
+
+def is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether `value` is a setting that comes back from a file as it went in."""
+    kind = type(value)
+    if kind in (list, tuple, set, dict, torch.Size):
+        items = (*value, *value.values()) if kind is dict else value
+        return depth < 4 and len(value) <= _MAX_ITEMS and all(is_plain(item, depth + 1) for item in items)
+    if kind is np.ndarray or isinstance(value, np.generic):
+        return value.dtype.kind in "biuf" and value.itemsize <= 8 and value.size <= _MAX_ELEMENTS
+    if kind is torch.Tensor:
+        return _is_small_tensor(value) and value.is_cpu and not value.requires_grad
+    return value is None or kind in (bool, int, float, str) or (kind is torch.dtype and value in DTYPES.values())
+
+
+def _is_small_tensor(tensor: torch.Tensor) -> bool:
+    ordinary = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    return ordinary and tensor.dtype in DTYPES.values() and tensor.numel() <= _MAX_ELEMENTS

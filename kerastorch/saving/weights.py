@@ -1,0 +1,205 @@
+"""A module's weights to and from files, and the checks that come before any of them changes."""
+
+import copy
+import os
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from kerastorch.protocols import PathLike, State
+from kerastorch.saving import interchange
+from kerastorch.saving.encoding import identity
+from kerastorch.saving.errors import blaming
+from kerastorch.saving.file_format import is_kerastorch_file, raw_bytes, read_state, write_state
+from kerastorch.saving.hdf5 import is_hdf5
+from kerastorch.utils.wrapping import WRAPPER_SEGMENTS, join, plain_name, unwrap
+
+_PROBLEMS_SHOWN = 8
+
+
+def save_weights(model: Any, path: PathLike, overwrite: bool = True) -> None:
+    """Write the parameters and buffers. Every process calls this, and the main one writes."""
+    weights = plain_weights(model.module, model.strategy.module_state(model.module))
+    if os.fspath(path).lower().endswith(".safetensors"):
+        on_main_process(model, lambda: interchange.write_safetensors(path, weights, overwrite))
+    else:
+        on_main_process(model, lambda: write_state(path, {"model": {"module": weights}}, overwrite))
+
+
+def load_weights(model: Any, path: PathLike, skip_mismatch: bool = False) -> dict[str, str]:
+    """Load weights from any format that we read. Returns what `skip_mismatch` skipped, as name -> reason."""
+    own = model.strategy.module_state(model.module)
+    with blaming(path):
+        weights, skipped = match_weights(model.module, own, _read_weights(model.module, path), skip_mismatch)
+        # Copying a tensor of the right shape cannot fail, so most modules need no snapshot.
+        uncertain = not all(isinstance(value, Tensor) and value.layout == torch.strided for value in own.values())
+        with undone_on_error(
+            own if uncertain else None, lambda old: model.strategy.load_module_state(model.module, old)
+        ):
+            model.strategy.load_module_state(model.module, weights)
+    if skipped and model.is_main_process:
+        warnings.warn(f"Skipped {len(skipped)} tensors in loading {path}:{_listing(skipped, 100)}", stacklevel=3)
+    return skipped
+
+
+def on_main_process(model: Any, action: Callable[[], object]) -> None:
+    """Let the main process alone touch the disk. The others wait for it, and fail if it does."""
+    failed = True
+    try:
+        if model.is_main_process:
+            action()
+        failed = False
+    finally:
+        failed = model.strategy.any(failed)
+    if failed:
+        raise OSError("The main process could not write its file. Its own error says why.")
+
+
+@contextmanager
+def undone_on_error(state: Mapping[str, Any] | None, restore: Callable[[Any], object]) -> Iterator[None]:
+    """If the block raises, hand `restore` a copy of `state` as it was before."""
+    snapshot = _copied(state)
+    try:
+        yield
+    except BaseException:
+        if snapshot is not None:
+            restore(snapshot)
+        raise
+
+
+def plain_weights(module: nn.Module, state: Mapping[str, Any]) -> State:
+    """The module's `state` as a file holds it: no wrapper's prefix, and tied parameters as one object."""
+    weights = dict(state)
+    first_names: dict[int, str] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if name in state:  # Gathering shards gives each name of a tied parameter a copy of its own.
+            weights[name] = state[first_names.setdefault(id(parameter), name)]
+    return {plain_name(module, name): value for name, value in weights.items()}
+
+
+def match_weights(
+    module: nn.Module, own: State, saved: Mapping[str, Any], skip_mismatch: bool = False
+) -> tuple[State, dict[str, str]]:
+    """A state that is sure to load, made of `own` and the `saved` values that fit, and the reasons why others don't."""
+    keys = {plain_name(module, key): key for key in own}
+    saved = _without_wrappers(saved, keys)
+    tied: dict[Hashable, list[str]] = {}
+    for name, key in keys.items():
+        plain = isinstance(own[key], Tensor) and not own[key].is_meta
+        tied.setdefault(identity(own[key]) if plain else name, []).append(name)
+    matched, problems = copy.copy(own), {}  # The copy keeps the version numbers that PyTorch hangs on a state dict.
+    for names in tied.values():
+        present = [name for name in names if name in saved]
+        if not present:
+            # Files from before PyTorch 0.4.1 lack this counter.
+            problem = None if names[0].endswith("num_batches_tracked") else "is missing from the file"
+        elif not all(_same(saved[name], saved[present[0]]) for name in present[1:]):
+            problem = f"is tied to {present[1]!r} in the module, but they differ in the file"
+        elif not (problem := _misfit(module, keys[present[0]], own[keys[present[0]]], saved[present[0]])):
+            matched.update({keys[name]: saved[present[0]] for name in names})
+        if problem:
+            problems[(present or names)[0]] = problem
+    problems |= {name: "is in the file, but not in the module" for name in saved if name not in keys}
+    if problems and not skip_mismatch:
+        raise ValueError(
+            f"its weights do not fit the module.{_listing(problems, _PROBLEMS_SHOWN)}\n"
+            "Build the module as it was saved, or use load_weights(path, skip_mismatch=True) to take what fits."
+        )
+    if problems and all(matched[key] is own[key] for key in own):
+        raise ValueError(f"none of its weights fits the module.{_listing(problems, _PROBLEMS_SHOWN)}")
+    return matched, problems
+
+
+def model_state(contents: Mapping[str, Any]) -> State:
+    """The model's part of a file's contents."""
+    state = contents.get("model")
+    if not isinstance(state, dict) or not isinstance(state.get("module"), dict):
+        raise ValueError("it is a kerastorch file, but holds no model.")
+    return state
+
+
+def _read_weights(module: nn.Module, path: PathLike) -> Mapping[str, Any]:
+    if is_kerastorch_file(path):
+        return model_state(read_state(path))["module"]
+    if interchange.is_safetensors(path):
+        return interchange.read_safetensors(path)
+    if not is_hdf5(path) and os.fspath(path).lower().endswith((".pt", ".pth")):
+        return interchange.read_torch_file(path)
+    if read_keras_weights := getattr(unwrap(module), "read_keras_weights", None):
+        return read_keras_weights(path)
+    if is_hdf5(path):
+        return model_state(read_state(path))["module"]
+    raise ValueError(
+        "it is damaged, or is not a kerastorch file, safetensors, or a PyTorch state dict named .pt or .pth. "
+        "A Keras model opens with kt.load_model."
+    )
+
+
+def _without_wrappers(saved: Mapping[str, Any], keys: Mapping[str, str]) -> Mapping[str, Any]:
+    """Rename `saved` to plain names, going by which children the module really has."""
+    if saved.keys() == keys.keys():
+        return saved
+    paths = {name.rsplit(".", depth)[0] for name in keys for depth in range(name.count(".") + 1)}
+
+    def rename(name: str) -> str:
+        path = ""
+        for segment in name.split(".", 200):
+            if segment not in WRAPPER_SEGMENTS or join(path, segment) in paths:
+                path = join(path, segment)
+        return path
+
+    # A wrapper round a module that has a child named "module" is told from the child by prefixing every name.
+    names = [name.removeprefix("_orig_mod.") for name in saved]
+    readings = [list(saved), [rename(name) for name in names]]
+    if all(name.startswith("module.") for name in names):
+        readings.append([rename(name.removeprefix("module.")) for name in names])
+    best = max((names for names in readings if len(set(names)) == len(saved)), key=lambda new: len(keys.keys() & new))
+    return dict(zip(best, saved.values(), strict=True))
+
+
+def _misfit(module: nn.Module, key: str, own: Any, saved: Any) -> str | None:
+    if not isinstance(own, Tensor) or key.endswith("_extra_state"):
+        return None  # The module's own business.
+    if not isinstance(saved, Tensor) or saved.is_meta or saved.layout != own.layout:
+        return "is not a tensor of the module's kind in the file"
+    if own.is_meta:
+        return "is on the meta device, which holds no values: call module.to_empty(device=...) first"
+    if not torch.can_cast(saved.dtype, own.dtype):
+        return f"is {saved.dtype} in the file, but {own.dtype} in the module"
+    if is_lazy(own):
+        layer = module.get_submodule(key.rpartition(".")[0])
+        width = getattr(layer, "out_features", None) or getattr(layer, "out_channels", None)
+        transposed = getattr(layer, "transposed", False) and saved.ndim > 1
+        if width and saved.ndim and width != (saved.shape[1] * layer.groups if transposed else len(saved)):  # type: ignore[operator]
+            return f"has shape {tuple(saved.shape)} in the file, but its lazy layer has {width} outputs"
+    elif saved.shape != own.shape:
+        return f"has shape {tuple(saved.shape)} in the file, but {tuple(own.shape)} in the module"
+    return None
+
+
+def _same(first: Any, second: Any) -> bool:
+    if first is second:
+        return True
+    comparable = isinstance(first, Tensor) and isinstance(second, Tensor) and first.shape == second.shape
+    return comparable and raw_bytes(first).data == raw_bytes(second).data
+
+
+def _copied(state: Any) -> Any:
+    if isinstance(state, Tensor):
+        return state if is_lazy(state) else state.detach().to("cpu", copy=True)
+    if isinstance(state, dict):
+        duplicate = copy.copy(state)
+        for key, value in state.items():
+            duplicate[key] = _copied(value)
+        return duplicate
+    return type(state)(map(_copied, state)) if type(state) in (list, tuple) else copy.deepcopy(state)
+
+
+def _listing(problems: Mapping[str, str], most: int) -> str:
+    lines = [f"\n  {name!r} {problem}" for name, problem in list(problems.items())[:most]]
+    return "".join(lines) + (f"\n  and {len(problems) - most} more" if len(problems) > most else "")
