@@ -4,15 +4,16 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from operator import attrgetter
+from operator import attrgetter, is_not
 from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from kerastorch._torch import foreach, is_tracing
+from kerastorch._torch import foreach
 from kerastorch.optimizers import checks, clipping, schedules
-from kerastorch.optimizers.tensors import Scalars, Slot, as_real, gathered, is_sharded, laid_like, sharded_like
+from kerastorch.optimizers.slots import SlotStore
+from kerastorch.optimizers.tensors import Slot, as_real, gathered
 from kerastorch.protocols import State, Stateful
 from kerastorch.utils.config import Configurable
 from kerastorch.utils.errors import did_you_mean
@@ -23,7 +24,7 @@ Grads: TypeAlias = Sequence[Tensor | None]
 AVERAGE, ACCUMULATOR = "average", "gradient_accumulator"
 
 
-class Optimizer(Configurable):
+class Optimizer(Configurable, SlotStore):
     """The base of all optimizers, and the options that they share.
 
     `weight_decay` is decoupled. `clipnorm` clips each gradient, `global_clipnorm` all of them together, and
@@ -77,10 +78,8 @@ class Optimizer(Configurable):
         )
         self.name = name or type(self).__name__.lower()
 
+        super().__init__()
         self.built = False
-        self.names: list[str] = []
-        self.parameters: list[Tensor] = []
-        self.slots: dict[str, dict[str, Tensor]] = {}
         self.schedule: Callable[..., Any] | None = None
         self.steps = 0  # Batches seen, which is what schedules count.
         self.updates = 0
@@ -90,8 +89,6 @@ class Optimizer(Configurable):
         self._applies, self._overwrites, self._opens_window = True, False, True
         self._no_decay: list[str] = []
         self._no_decay_parameters: list[Tensor] = []
-        self._scalars = Scalars([])
-        self._version = 0  # Goes up when tensors are replaced, which makes traces of `update` stale.
         self._settings: Callable[[Any], Hashable] = attrgetter("_version")
 
     # What a subclass provides
@@ -108,9 +105,6 @@ class Optimizer(Configurable):
     def _update_weights(self, indices: list[int], grads: list[Tensor]) -> None:
         """Decay and step the parameters at `indices`."""
         raise NotImplementedError(f"{type(self).__name__} has no rule. Write yours as a torch.optim.Optimizer.")
-
-    def _rule_slots(self, index: int) -> dict[str, Slot]:
-        return {}
 
     # Settings
 
@@ -189,9 +183,8 @@ class Optimizer(Configurable):
         if not isinstance(named_parameters, Mapping):
             named_parameters = {str(index): parameter for index, parameter in enumerate(named_parameters)}
         chosen = self._choose(named_parameters, module)
-        before = dict(zip(self.names, self.parameters, strict=True))
-        if list(chosen) != self.names or any(before[name] is not parameter for name, parameter in chosen.items()):
-            self._rebind(before, chosen)
+        if list(chosen) != self.names or any(map(is_not, chosen.values(), self.parameters)):
+            self._rebind(chosen)
         # A frozen weight must not be overwritten by an average from the time when it trained.
         frozen = [n for n in self.slots.get(AVERAGE, ()) if not chosen[n].requires_grad and not self.ema_swapped]
         for name in frozen:
@@ -206,44 +199,12 @@ class Optimizer(Configurable):
         """The parameters that this optimizer trains."""
         return dict(named)
 
-    def _rebind(self, before: dict[str, Tensor], chosen: dict[str, Tensor]) -> None:
-        new_names = {id(parameter): name for name, parameter in chosen.items()}
-        renamed = {name: new_names[id(parameter)] for name, parameter in before.items() if id(parameter) in new_names}
-        renamed |= {name: name for name in before if is_sharded(chosen.get(name)) and not is_sharded(before[name])}
-        if before and not renamed:
-            raise ValueError("This optimizer already trains another module. Create a new one for each model.")
-        self.slots = {
-            slot: {renamed[name]: tensor for name, tensor in tensors.items() if name in renamed}
-            for slot, tensors in self.slots.items()
-        }
+    def _rebind(self, chosen: dict[str, Tensor]) -> None:
+        old_names, renamed = self.names, self._bind(chosen)
         position = {name: index for index, name in enumerate(chosen)}
-        self._window = {
-            position[renamed[self.names[i]]]: sparse for i, sparse in self._window.items() if self.names[i] in renamed
-        }
-        self.names, self.parameters = list(chosen), list(chosen.values())
+        kept = {old: renamed[name] for old, name in enumerate(old_names) if name in renamed}
+        self._window = {position[kept[old]]: sparse for old, sparse in self._window.items() if old in kept}
         self._name_exclusions()
-        self._invalidate()
-
-    def match_layout(self) -> None:
-        """Give slots the strides, device and dtype that their parameters have now."""
-        scalars = Scalars(self.parameters)
-        if not scalars.places.keys() <= self._scalars.places.keys():
-            self._scalars = scalars
-            self._invalidate()
-        for index, (name, parameter) in enumerate(zip(self.names, self.parameters, strict=True)):
-            for slot, tensors in self.slots.items():
-                if name not in tensors:
-                    continue
-                old, weight, spec = tensors[name], as_real(parameter.detach()), self._slots_of(index).get(slot, Slot())
-                if old.shape != (spec.shape or weight.shape):  # The parameter was resized, so it starts afresh.
-                    tensors[name] = spec.create(weight)
-                else:
-                    tensors[name] = laid_like(weight if spec.shape is None else spec.create(weight), old)
-                if tensors[name] is not old:
-                    self._invalidate()
-
-    def _invalidate(self) -> None:
-        self._version += 1
 
     def _slots_of(self, index: int) -> dict[str, Slot]:
         slots = self._rule_slots(index)
@@ -252,25 +213,6 @@ class Optimizer(Configurable):
         if self.gradient_accumulation_steps:
             slots[ACCUMULATOR] = Slot()
         return slots
-
-    def allocate(self, indices: Iterable[int]) -> None:
-        """Create the slots of the parameters at these positions. Their first gradient does so too."""
-        for index in indices:
-            for slot, spec in self._slots_of(index).items():
-                if self.names[index] not in self.slots.setdefault(slot, {}):
-                    if is_tracing():
-                        raise RuntimeError("Slots must exist before update() is traced: call allocate() first.")
-                    self.slots[slot][self.names[index]] = spec.create(as_real(self.parameters[index]))
-
-    def _slot_list(self, slot: str, indices: list[int]) -> list[Tensor]:
-        tensors = self.slots.get(slot, {})
-        self.allocate([index for index in indices if self.names[index] not in tensors])
-        return [self.slots[slot][self.names[index]] for index in indices]
-
-    def tensors(self) -> list[Tensor]:
-        """Every tensor that `update` reads or writes, but for parameters and gradients."""
-        owned = [*self.slots.values(), *self._scalars.places.values()]
-        return [tensor for tensors in owned for tensor in tensors.values()]
 
     # Stepping
 
@@ -431,41 +373,20 @@ class Optimizer(Configurable):
             raise ValueError(f"The optimizer's state lacks {sorted(missing)}.")
         for counter in ("iterations", "steps", "pending"):
             checks.count(f"The optimizer's saved {counter}", state[counter], low=0)
-        position = {name: index for index, name in enumerate(self.names)}
-        for name in dict.fromkeys([*state["window"], *(name for held in state["slots"].values() for name in held)]):
-            if name not in position:
-                raise ValueError(f"The optimizer's state is for {name!r}, which is not among its parameters.")
-            specs, weight = self._slots_of(position[name]), as_real(self.parameters[position[name]])
-            saved = {slot: held[name] for slot, held in state["slots"].items() if name in held}
-            needed = self._rule_slots(position[name]).keys() | ({ACCUMULATOR} if name in state["window"] else set())
-            if not needed <= saved.keys() <= specs.keys():
-                raise ValueError(
-                    f"The saved optimizer has the slots {sorted(saved)} for {name!r}, but this one has "
-                    f"{sorted(specs)}. Create it with the options that it was saved with."
-                )
-            for slot, value in saved.items():
-                expected, found = tuple(specs[slot].shape or weight.shape), tuple(getattr(value, "shape", "?"))
-                if found != expected:
-                    raise ValueError(f"The saved {slot!r} of {name!r} has shape {found}, but {expected} is needed.")
+        self._check_slots(state["slots"])
+        if missing := state["window"].keys() - state["slots"].get(ACCUMULATOR, {}).keys():
+            raise ValueError(f"The optimizer's state lacks the pending gradients of {sorted(missing)}.")
 
     def _state_keys(self) -> set[str]:
         return {"iterations", "steps", "pending", "window", "ema_swapped", "learning_rate", "schedule", "slots"}
 
-    @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Check `state`, then copy it into the existing tensors."""
         self.check_state_dict(state)
-        position = {name: index for index, name in enumerate(self.names)}
-        for slot, tensors in self.slots.items():
-            for name in tensors.keys() - state["slots"].get(slot, {}).keys():
-                del tensors[name]
-                self._invalidate()
-        for slot, saved in state["slots"].items():
-            for name, target in zip(saved, self._slot_list(slot, [position[n] for n in saved]), strict=True):
-                target.copy_(sharded_like(target, torch.as_tensor(saved[name])))
+        self._load_slots(state["slots"])
         self.updates, self.steps, self._pending = int(state["iterations"]), int(state["steps"]), int(state["pending"])
         if self._pending:
-            self._window = {position[name]: sparse for name, sparse in state["window"].items()}
+            self._window = {at: state["window"][name] for at, name in enumerate(self.names) if name in state["window"]}
         self.ema_swapped = bool(state["ema_swapped"])
         self._set_rate(float(state["learning_rate"]))
         if isinstance(self.schedule, Stateful) and state["schedule"] is not None:

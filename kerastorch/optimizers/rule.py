@@ -30,7 +30,7 @@ class RuleOptimizer(Optimizer):
     def __init__(self, learning_rate: LearningRate, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
         self.param_groups = [{"params": [], "lr": 0.0}]
-        self.learning_rate = learning_rate  # type: ignore[assignment]
+        self.learning_rate = learning_rate
         self._set_rate(self.learning_rate)
         self._layer_types: dict[str, type] = {}
         self._grouped: list[int] | None = None

@@ -55,7 +55,7 @@ class TorchOptimizer(Optimizer):
         self._leader = next((at for at, rate in enumerate(rates) if rate), 0)
         self._proportions = [1.0] * len(rates)
         if learning_rate is not None:
-            self.learning_rate = learning_rate  # type: ignore[assignment]
+            self.learning_rate = learning_rate
 
     @property
     def param_groups(self) -> list[dict[str, Any]]:  # type: ignore[override]
@@ -89,7 +89,8 @@ class TorchOptimizer(Optimizer):
             self.torch_optimizer = self._create(named)
         names = {id(parameter): name for name, parameter in named.items()}
         earlier = {id(parameter): name for name, parameter in zip(self.names, self.parameters, strict=True)}
-        state, chosen = self.torch_optimizer.state, {}
+        state = self.torch_optimizer.state
+        chosen: dict[str, Tensor] = {}
         for group in self.param_groups:
             for at, parameter in enumerate(group["params"]):
                 shard = named.get(earlier.get(id(parameter), ""))
