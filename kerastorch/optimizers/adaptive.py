@@ -9,14 +9,7 @@ from torch import Tensor
 from kerastorch._torch import foreach
 from kerastorch.optimizers import checks
 from kerastorch.optimizers.base import LearningRate
-from kerastorch.optimizers.rule import (
-    Group,
-    RuleOptimizer,
-    average_squares_,
-    root_of_sum,
-    subtract_ratio_,
-    subtract_scaled_,
-)
+from kerastorch.optimizers.rule import Group, RuleOptimizer, average_squares_, subtract_scaled_
 from kerastorch.optimizers.tensors import Slot
 
 
@@ -55,14 +48,13 @@ class RMSprop(RuleOptimizer):
             foreach.lerp_(means, grads, 1 - self.rho)
             # Under a steady gradient, rounding can take the variance below 0.
             spreads = foreach.clamp_min(foreach.addcmul(spreads, means, means, value=-1), 0)
-        steps = foreach.div(grads, root_of_sum(spreads, self.epsilon))
+        rates = _rates(spreads, self.epsilon, group.scalars["rate"])
         if self.momentum:
-            foreach.mul_(steps, group.scalars["rate"])
             foreach.mul_(group.slots["momentum"], self.momentum)
-            foreach.add_(group.slots["momentum"], steps)
+            foreach.addcmul_(group.slots["momentum"], grads, rates)
             foreach.sub_(group.weights, group.slots["momentum"])
         else:
-            subtract_scaled_(group.weights, steps, group.scalars["rate"])
+            foreach.addcmul_(group.weights, grads, rates, value=-1)
 
 
 class Adagrad(RuleOptimizer):
@@ -90,7 +82,7 @@ class Adagrad(RuleOptimizer):
     def _step(self, group: Group, grads: list[Tensor]) -> None:
         sums = group.slots["accumulator"]
         foreach.addcmul_(sums, grads, grads)
-        subtract_ratio_(group.weights, grads, root_of_sum(sums, self.epsilon), group.scalars["rate"])
+        foreach.addcmul_(group.weights, grads, _rates(sums, self.epsilon, group.scalars["rate"]), value=-1)
 
 
 class Adadelta(RuleOptimizer):
@@ -113,9 +105,9 @@ class Adadelta(RuleOptimizer):
     def _step(self, group: Group, grads: list[Tensor]) -> None:
         grad_squares, step_squares = group.slots["accumulated_grad"], group.slots["accumulated_delta_var"]
         average_squares_(grad_squares, grads, self.rho)
-        steps = root_of_sum(step_squares, self.epsilon)
+        steps = _roots(step_squares, self.epsilon)
         foreach.mul_(steps, grads)
-        foreach.div_(steps, root_of_sum(grad_squares, self.epsilon))
+        foreach.div_(steps, _roots(grad_squares, self.epsilon))
         average_squares_(step_squares, steps, self.rho)
         subtract_scaled_(group.weights, steps, group.scalars["rate"])
 
@@ -165,3 +157,17 @@ class Ftrl(RuleOptimizer):
             linear.add_(torch.where(moves, grad - pull * weight, 0.0))
             curvature = (after + self.beta) / rate + 2 * self.l2_regularization_strength
             weight.copy_(torch.where(moves & (curvature > 0), (linear.clamp(-l1, l1) - linear) / curvature, weight))
+
+
+def _roots(squares: list[Tensor], epsilon: float) -> list[Tensor]:
+    roots = foreach.add(squares, epsilon)
+    foreach.sqrt_(roots)
+    return roots
+
+
+def _rates(squares: list[Tensor], epsilon: float, rate: Tensor) -> list[Tensor]:
+    """Each weight's own rate, `rate / sqrt(square + epsilon)`, with one temporary a tensor."""
+    rates = foreach.add(squares, epsilon)
+    foreach.rsqrt_(rates)
+    foreach.mul_(rates, rate)
+    return rates

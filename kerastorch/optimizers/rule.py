@@ -125,13 +125,6 @@ def average_squares_(averages: list[Tensor], values: list[Tensor], decay: float)
     foreach.addcmul_(averages, values, values, value=1 - decay)
 
 
-def root_of_sum(values: list[Tensor], epsilon: float) -> list[Tensor]:
-    """`sqrt(value + epsilon)`, in new tensors."""
-    roots = foreach.add(values, epsilon)
-    foreach.sqrt_(roots)
-    return roots
-
-
 def sum_of_root(values: list[Tensor], epsilon: float) -> list[Tensor]:
     """`sqrt(value) + epsilon`, in new tensors."""
     roots = foreach.sqrt(values)
