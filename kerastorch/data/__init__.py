@@ -2,7 +2,7 @@
 
 from kerastorch.data.batch import as_batch, count_rows, to_tensors, unpack_batch
 from kerastorch.data.class_weights import ClassWeights
-from kerastorch.data.opening import open_stream
+from kerastorch.data.opening import open_stream, validation_options
 from kerastorch.data.stream import Filler, Shard, Stream
 from kerastorch.data.validation import split_validation, unpack_validation
 
@@ -18,4 +18,5 @@ __all__ = [
     "to_tensors",
     "unpack_batch",
     "unpack_validation",
+    "validation_options",
 ]

@@ -106,7 +106,7 @@ class LoaderStream(ReplayedStream):
 
     def _index_batches(self, ahead: int = _ORDER_BATCHES) -> Iterator[Any]:
         """The loader's batches of indices. Every process follows the main one's, whatever it drew itself."""
-        drawn = iter(self._loader.batch_sampler or ())
+        drawn: Iterator[Any] = iter(self._loader.batch_sampler)  # type: ignore[arg-type]
         if self.shard.size == 1:
             yield from drawn
             return

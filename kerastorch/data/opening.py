@@ -54,8 +54,9 @@ def open_stream(
     shuffle = bool(shuffle)
     batch_size = None if batch_size is None else whole_number("batch_size", batch_size)
     steps = None if steps is None else whole_number("steps", steps)
-    if loader_options and not _is_dataset(x):
-        raise ValueError(f"loader_options applies only to a Dataset, but x is a {type(x).__name__}.")
+    # `fit` gives its validation data the same options, and that may be of another kind.
+    if loader_options and purpose != "evaluate" and not _is_dataset(x):
+        warnings.warn(f"loader_options applies only to a Dataset, and x is a {type(x).__name__}.", stacklevel=2)
 
     def size_for(rows: int | None) -> int:
         return batch_size or (-(-rows // steps) if rows and steps else DEFAULT_BATCH_SIZE)
@@ -96,6 +97,12 @@ def open_stream(
     whole = _whole_batches(x, purpose, shuffle, shard)
     is_split = isinstance(getattr(x, "sampler", None), data.DistributedSampler)
     return whole if shard.size == 1 else SlicedStream(whole, shard, purpose == "predict", is_split)
+
+
+def validation_options(loader_options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The options that say how to read rows, without those that chose the training rows."""
+    given = _checked(loader_options or {})
+    return {name: value for name, value in given.items() if name in FETCH_OPTIONS and name != "generator"}
 
 
 def holds_arrays(x: Any, y: Any) -> bool:

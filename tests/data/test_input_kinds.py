@@ -1,0 +1,395 @@
+"""Every kind of input gives the same batches."""
+
+import itertools
+import warnings
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+
+import kerastorch as kt
+from kerastorch import data
+
+
+class Samples(Dataset):
+    def __init__(self, *arrays):
+        self.arrays = arrays
+
+    def __len__(self):
+        return len(self.arrays[0])
+
+    def __getitem__(self, index):
+        return tuple(array[index] for array in self.arrays)
+
+
+class Flowing(IterableDataset):
+    def __init__(self, *arrays):
+        self.arrays = arrays
+
+    def __iter__(self):
+        return zip(*self.arrays, strict=True)
+
+
+class Slices(kt.utils.PyDataset):
+    def __init__(self, size, *arrays, **options):
+        super().__init__(**options)
+        self.size, self.arrays = size, arrays
+
+    def __len__(self):
+        return -(-len(self.arrays[0]) // self.size)
+
+    def __getitem__(self, index):
+        return tuple(array[index * self.size : (index + 1) * self.size] for array in self.arrays)
+
+
+class BareSlices:
+    __init__ = lambda self, size, *arrays: vars(self).update(size=size, arrays=arrays)  # noqa: E731
+    __len__, __getitem__ = Slices.__len__, Slices.__getitem__
+
+
+def in_hdf5(array):
+    file = h5py.File(f"{next(_names)}.h5", "w", driver="core", backing_store=False)
+    return file.create_dataset("rows", data=array)
+
+
+def read_only(array):
+    array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+_names = itertools.count()
+ARRAY_KINDS = {
+    "numpy": lambda a: a,
+    "tensor": torch.tensor,
+    "list": lambda a: a.tolist(),
+    "read-only": read_only,
+    "reversed": lambda a: a[::-1].copy()[::-1],
+    "big-endian": lambda a: a.astype(a.dtype.newbyteorder(">")),
+    "fortran": np.asfortranarray,
+    "objects": lambda a: a.astype(object),
+    "pandas": lambda a: (pd.DataFrame if a.ndim == 2 else pd.Series)(a, index=np.arange(len(a))[::-1]),
+    "scipy": lambda a: scipy.sparse.coo_matrix(a) if a.ndim == 2 else a,
+    "torch sparse": lambda a: torch.tensor(a).to_sparse(),
+    "hdf5": in_hdf5,
+}
+SAMPLE_KINDS = {
+    "Dataset": Samples,
+    "TensorDataset": lambda *arrays: TensorDataset(*map(torch.tensor, arrays)),
+    "Subset": lambda *arrays: Subset(
+        TensorDataset(*(torch.tensor(a[::-1].copy()) for a in arrays)), range(len(arrays[0]))[::-1]
+    ),
+    "list of samples": lambda *arrays: list(zip(*arrays, strict=True)),
+}
+BATCH_KINDS = {
+    "IterableDataset": lambda size, *arrays: Flowing(*arrays),
+    "DataLoader": lambda size, *arrays: DataLoader(Samples(*arrays), size),
+    "tensor DataLoader": lambda size, *arrays: DataLoader(TensorDataset(*map(torch.tensor, arrays)), size),
+    "generator": lambda size, *arrays: (batch for batch in Slices(size, *arrays)),
+    "list of batches": lambda size, *arrays: list(Slices(size, *arrays)),
+    "PyDataset": Slices,
+    "like a PyDataset": BareSlices,
+}
+
+
+def table(rows):
+    return np.arange(rows * 3.0).reshape(rows, 3), np.arange(rows), np.arange(rows) / 4
+
+
+def read(*arguments, join=False, **options):
+    torch.manual_seed(0)
+    stream = data.open_stream(*arguments, **options)
+    stream.peek()
+    stream.join_single_row = join
+    steps = stream.steps
+    batches = [[part.tolist() for part in data.unpack_batch(batch)] for batch in stream.batches()]
+    assert steps in (None, len(batches))
+    return batches
+
+
+@given(rows=st.integers(1, 40), size=st.integers(1, 9), join=st.booleans())
+def test_every_kind_gives_the_rows_in_order(rows, size, join):
+    arrays = table(rows)
+    edges = [*range(0, rows, size), rows]
+    if join and size > 1 and rows > size and rows % size == 1:
+        del edges[-2]
+    expected = [[array[a:b].tolist() for array in arrays] for a, b in itertools.pairwise(edges)]
+    options = {"batch_size": size, "join": join and size > 1}
+    for name, convert in ARRAY_KINDS.items():
+        assert read(*map(convert, arrays), **options) == expected, name
+    for name, make in SAMPLE_KINDS.items():
+        assert read(make(*arrays), **options) == expected, name
+    for name, make in BATCH_KINDS.items():
+        assert read(make(size, *arrays), **options) == expected, name
+
+
+@given(rows=st.integers(2, 40), size=st.integers(1, 9))
+def test_a_seed_gives_one_order_for_arrays_files_and_datasets(rows, size):
+    arrays = x, y, weight = table(rows)
+    options = {"batch_size": size, "shuffle": True}
+    expected = read(*arrays, **options)
+    assert sorted(label for batch in expected for label in batch[1]) == y.tolist()
+    for name, convert in ARRAY_KINDS.items():
+        assert read(*map(convert, arrays), **options) == expected, name
+    for name, make in SAMPLE_KINDS.items():
+        assert read(make(*arrays), **options) == expected, name
+        assert read(make(x, y), None, weight, **options) == expected, name
+
+
+def test_each_pass_and_each_fit_has_a_new_order_that_the_seed_decides():
+    def two_passes():
+        stream = data.open_stream(np.arange(50), batch_size=50, shuffle=True)
+        return [tuple(batch[0].tolist()) for _ in range(2) for batch in stream.batches()]
+
+    orders = two_passes() + two_passes()
+    assert len(set(orders)) == 4
+    kt.utils.set_random_seed(0)
+    assert two_passes() == orders[:2]
+
+
+def test_shuffle_batch_shuffles_rows():
+    assert read(*table(20), batch_size=4, shuffle="batch") == read(*table(20), batch_size=4, shuffle=True)
+
+
+@pytest.mark.parametrize("size", [5, 16])
+@pytest.mark.parametrize("kind", [*BATCH_KINDS, "arrays", "collated"])
+def test_batches_can_be_changed_in_place(kind, size):
+    x, y, _ = table(64)
+    original = x.copy()
+    rows = list(torch.from_numpy(x))
+    source = {
+        "arrays": lambda *_: x,
+        "collated": lambda *_: DataLoader(rows, 1, collate_fn=lambda samples: samples[0][None]),
+    } | BATCH_KINDS
+    stream = data.open_stream(source[kind](size, x, y), batch_size=size)
+    shift = torch.ones(3, dtype=torch.float64, requires_grad=True)
+    total = 0
+    for batch in [data.unpack_batch(batch)[0] for batch in stream.batches()]:
+        assert batch.data_ptr() % 64 == 0
+        batch += shift
+        total = total + batch.square().sum()
+    total.backward()
+    np.testing.assert_allclose(shift.grad, 2 * (original + 1).sum(0))
+    np.testing.assert_array_equal(x, original)
+
+
+def first_batch(*arguments, **options):
+    return next(data.open_stream(*arguments, **options).batches())
+
+
+def test_structures_keep_their_keys_and_strings_pass_through():
+    x, y, _ = table(4)
+    inputs, targets, _ = first_batch({"b": x, "a": list("pqrs")}, [y, x.astype("uint16")], batch_size=2)
+    assert list(inputs) == ["b", "a"]
+    assert inputs["a"] == ["p", "q"]
+    assert [part.tolist() for part in targets] == [[0, 1], x[:2].tolist()]
+    assert first_batch(in_hdf5(np.array(["é", "bc"], dtype=h5py.string_dtype())))[0] == ["é", "bc"]
+
+
+def test_a_list_has_one_item_a_row_where_the_other_arguments_say_so():
+    rows = [np.full(3, index) for index in range(5)]
+    assert first_batch(rows, np.arange(5))[0].shape == (5, 3)
+    assert len(first_batch(rows, np.arange(3))[0]) == 5
+    images = [torch.zeros(3, 4 + index, 4) for index in range(4)]
+    boxes = [{"boxes": torch.zeros(index, 4)} for index in range(4)]
+    x, y, _ = first_batch(images, boxes, batch_size=2)
+    assert [image.shape[1] for image in x] == [4, 5]
+    assert [len(target["boxes"]) for target in y] == [0, 1]
+    assert data.count_rows((x, y)) == 2
+    assert [row.tolist() for row in first_batch([[1], [2, 3]])[0]] == [[1], [2, 3]]
+
+
+def test_a_series_keeps_its_one_axis_and_a_frame_may_mix_numeric_dtypes():
+    frame = pd.DataFrame({"a": [True, False], "b": [0.5, 1.5], "c": pd.array([1, 2], dtype="Int64")})
+    x, y, _ = first_batch(frame, frame["c"])
+    assert (x.tolist(), y.tolist()) == ([[1, 0.5, 1], [0, 1.5, 2]], [1, 2])
+
+
+def test_steps_choose_the_batch_size_when_none_is_given():
+    assert [len(batch[1]) for batch in read(*table(10), steps=3)] == [4, 4, 2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        ((np.zeros((5, 2)), np.zeros(4)), {}, "x has 5, y has 4"),
+        (({"a": np.zeros(5), "b": np.zeros(6)},), {}, r"x\['b'\] has 6"),
+        (([np.zeros((5, 2)), np.zeros((5, 2))], np.zeros(4)), {}, r"x\[0\] has 5"),
+        ((Samples(np.zeros(5)), None, np.ones(4)), {}, "sample_weight has 4"),
+        ((np.zeros((0, 2)),), {}, "empty"),
+        (([],), {}, "empty"),
+        ((iter(()),), {}, "empty"),
+        ((DataLoader(Samples(np.zeros(0))),), {}, "empty"),
+        ((DataLoader(Samples(np.zeros(3)), 4, drop_last=True),), {}, "drop_last"),
+        ((None,), {}, "x is None"),
+        (("rows.csv",), {}, "should be an array"),
+        ((np.zeros(3), 1), {}, "y should be an array"),
+        ((lambda: (yield),), {}, "Call it"),
+        ((pd.DataFrame({"a": [1], "b": ["red"]}),), {}, "'red'"),
+        ((np.zeros(2, "datetime64[s]"),), {}, "datetime64"),
+        ((Samples(np.zeros(3)), np.zeros(3)), {}, "Leave y out"),
+        ((iter([np.zeros(3)]), None, np.ones(3)), {}, "sample_weight"),
+        ((np.zeros(3),), {"batch_size": 0}, "batch_size"),
+        ((Samples(np.zeros(3)),), {"loader_options": {"num_worker": 1}}, "Did you mean 'num_workers'"),
+    ],
+)
+def test_bad_input_names_its_cause(arguments, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        data.open_stream(*arguments, **options).peek()
+
+
+@pytest.mark.parametrize("third", [torch.tensor([3, 1]), ["a.png", "b.png"]])
+def test_a_third_item_that_is_not_floats_is_not_taken_for_weights(third):
+    with pytest.raises(ValueError, match="prepare_batch"):
+        data.unpack_batch([torch.zeros(2), torch.zeros(2), third])
+
+
+def test_integers_passed_as_sample_weight_are_weights():
+    x, y, _ = table(3)
+    for batch in (first_batch(x, y, y), first_batch(x, y, read_only(y)), data.as_batch(x, y, [0, 1, 2])):
+        assert data.unpack_batch(batch)[2].tolist() == [0.0, 1.0, 2.0]
+
+
+def test_sample_weight_follows_a_shuffling_loader():
+    x, y, weight = table(11)
+    for _, labels, weights in read(DataLoader(Samples(x, y), 4, shuffle=True), None, weight):
+        assert weights == [label / 4 for label in labels]
+
+
+@pytest.mark.parametrize("make", [Samples, SAMPLE_KINDS["TensorDataset"]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        lambda: {"shuffle": True},
+        lambda: {"shuffle": True, "drop_last": True, "generator": torch.Generator().manual_seed(1)},
+        lambda: {"sampler": torch.utils.data.WeightedRandomSampler(torch.arange(23.0), 30)},
+    ],
+)
+def test_a_loader_gives_its_own_batches_and_draws_what_it_would_by_hand(make, options):
+    def run(batches):
+        torch.manual_seed(0)
+        return [([part.tolist() for part in batch], torch.rand(()).item()) for _ in range(2) for batch in batches()]
+
+    by_hand = DataLoader(make(*table(23)), 4, **options())
+    stream = data.open_stream(DataLoader(make(*table(23)), 4, **options()))
+    stream.peek()
+    assert run(stream.batches) == run(lambda: by_hand)
+
+
+def test_a_subclass_of_tensor_dataset_is_read_through_its_own_code():
+    class Doubled(TensorDataset):
+        def __getitem__(self, index):
+            return (2 * self.tensors[0][index],)
+
+    for source in (Doubled(torch.arange(3)), DataLoader(Doubled(torch.arange(3)), 3)):
+        assert first_batch(source)[0].tolist() == [0, 2, 4]
+
+
+def test_peeking_at_a_generator_loses_no_batch_and_no_random_number():
+    def draws():
+        while True:
+            yield np.random.rand(2), torch.rand(2)
+
+    expected = [(a.tolist(), b.tolist()) for a, b in itertools.islice(draws(), 3)]
+    kt.utils.set_random_seed(0)
+    stream, state = data.open_stream(draws()), torch.get_rng_state()
+    stream.peek()
+    assert torch.equal(state, torch.get_rng_state())
+    assert [(a.tolist(), b.tolist()) for a, b in itertools.islice(stream.batches(), 3)] == expected
+
+
+@pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: Flowing(rows)])
+def test_a_source_that_cannot_restart_says_so(wrap):
+    stream = data.open_stream(wrap(iter(np.zeros((4, 2)))))
+    stream.peek()
+    assert list(stream.batches())
+    with pytest.raises(ValueError, match="ran dry.*steps_per_epoch"):
+        list(stream.batches())
+
+
+@pytest.mark.parametrize(("options", "message"), [({"shuffle": True}, "shuffles"), ({"drop_last": True}, "drops")])
+def test_predict_warns_of_a_loader_that_loses_order_or_rows(options, message):
+    loader = DataLoader(Samples(np.zeros(5)), 2, **options)
+    with pytest.warns(UserWarning, match=message):
+        data.open_stream(loader, purpose="predict")
+    with warnings.catch_warnings(action="error"):
+        data.open_stream(loader, purpose="fit", shuffle=True)
+
+
+def test_a_py_dataset_gets_its_hooks_and_shuffles_whole_batches():
+    calls = []
+
+    class Hooked(Slices):
+        def on_epoch_begin(self):
+            calls.append("begin")
+
+        def on_epoch_end(self):
+            calls.append("end")
+
+    stream = data.open_stream(Hooked(2, np.arange(20)), shuffle=True)
+    passes = [[batch[0].tolist() for batch in stream.batches()] for _ in range(2)]
+    assert calls == ["begin", "end"] * 2
+    assert passes[0] != passes[1]
+    assert sorted(passes[0]) == sorted(passes[1]) == np.arange(20).reshape(10, 2).tolist()
+
+
+def test_py_dataset_workers_are_processes():
+    class Workers(Slices):
+        def __getitem__(self, index):
+            return np.array([torch.utils.data.get_worker_info().id])
+
+    stream = data.open_stream(Workers(1, np.arange(4), workers=2))
+    assert [batch.item() for batch in stream.batches()] == [0, 1, 0, 1]
+
+
+def test_validation_split_holds_out_the_last_rows():
+    x, y, weight = table(10)
+    for name, convert in ARRAY_KINDS.items():
+        training, validation = data.split_validation(convert(x), convert(y), convert(weight), 0.25)
+        assert read(*training) == [[x[:7].tolist(), y[:7].tolist(), weight[:7].tolist()]], name
+        assert read(*validation) == [[x[7:].tolist(), y[7:].tolist(), weight[7:].tolist()]], name
+    with pytest.raises(ValueError, match="leaves 0 to train on"):
+        data.split_validation(x, y, None, 0.95)
+    with pytest.raises(ValueError, match="validation_data"):
+        data.split_validation(Samples(x, y), None, None, 0.2)
+
+
+@pytest.mark.parametrize("encode", [np.asarray, kt.utils.to_categorical, lambda y: y[:, None] * 1.0])
+def test_validation_split_warns_when_it_holds_out_a_whole_class(encode):
+    y = np.repeat([0, 1, 2], 10)
+    with pytest.warns(UserWarning, match="every row of class 2"):
+        data.split_validation(y, encode(y), None, 0.4)
+    with warnings.catch_warnings(action="error"):
+        data.split_validation(y, encode(y), None, 0.2)
+        data.split_validation(y, np.arange(30), None, 0.4)
+
+
+def test_validation_data_is_arrays_or_a_source():
+    x, y, _ = table(4)
+    batches = [(x, y), (x, y)]
+    assert data.unpack_validation(batches)[0] is batches
+    for given_data in ((x, y), [x, y], [[x, x], y], ((x, x), y)):
+        assert data.unpack_validation(given_data)[1] is y
+
+
+def test_class_weights_read_labels_one_hot_rows_and_label_maps():
+    labels = torch.tensor([2, 0, 1, 7, -100])
+    expected = [3.0, 0.5, 1.0, 1.0, 1.0]
+
+    def weigh(y):
+        return data.ClassWeights({0: 0.5, "2": 3})(y).tolist()
+
+    assert weigh(labels) == weigh(labels[:, None].float()) == weigh({"out": labels}) == expected
+    assert weigh(torch.nn.functional.one_hot(labels[:4])) == expected[:4]
+    assert weigh(labels.expand(2, 5)) == [expected, expected]
+    with pytest.raises(ValueError, match="several outputs"):
+        weigh((labels, labels))
+    for wrong in ([1.0, 2.0], {"cat": 1.0}, {0: -1.0}, {0.5: 1.0}):
+        with pytest.raises(ValueError, match="class_weight should be"):
+            data.ClassWeights(wrong)
