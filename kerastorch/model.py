@@ -125,11 +125,13 @@ class Model(Steps):
             validate = None
             if held_out is not None:
                 options |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps, "shuffle": False}
+                options["loader_options"] = data.validation_options(loader_options)
                 validation = stack.enter_context(jobs.opened(self, Purpose.EVALUATE, held_out, **options))
                 validate = partial(jobs.evaluate, *validation, hooks, validation_steps)
             stack.callback(setattr, self, "run", self.run)
             self.stop_training = False
             self.run = Run(phase, stream, hooks, span, steps, validate, validation_freq)
+            self.run.validation_stream = validation[1] if validate else None
             self.run.execute()
         assert self.history is not None
         return self.history
@@ -355,6 +357,11 @@ class Model(Steps):
     def metrics_names(self) -> list[str]:
         """The names of the numbers that `evaluate` returns."""
         return self._runtime.cache.get("names") or [metric.name for metric in self.metrics]
+
+    @property
+    def execution_path(self) -> str | None:
+        """How the latest step ran, and why no faster way was taken."""
+        return None if self._runtime.last_path is None else str(self._runtime.last_path)
 
     @property
     def last_batch(self) -> Any:

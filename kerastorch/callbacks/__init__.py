@@ -1,5 +1,6 @@
 """Keras's callbacks."""
 
+from kerastorch.callbacks.backup_and_restore import BackupAndRestore
 from kerastorch.callbacks.callback import Callback
 from kerastorch.callbacks.callback_list import CallbackList
 from kerastorch.callbacks.csv_logger import CSVLogger
@@ -17,6 +18,7 @@ from kerastorch.callbacks.tensorboard import TensorBoard
 from kerastorch.callbacks.terminate_on_nan import TerminateOnNaN
 
 __all__ = [
+    "BackupAndRestore",
     "CSVLogger",
     "Callback",
     "CallbackList",

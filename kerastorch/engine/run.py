@@ -6,10 +6,11 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from kerastorch.data import Stream
+from kerastorch.engine.fast import memory
 from kerastorch.engine.loop import Progress, run_batches
 from kerastorch.engine.modes import Modes
 from kerastorch.engine.phase import Phase
@@ -37,6 +38,7 @@ class Run(Progress):
         self.step = 0
         self.steps_per_epoch = steps_per_epoch
         self.validates = validate is not None
+        self.validation_stream: Stream | None = None
         self.failed = False
         self.resumed = False
         self.time_data = False
@@ -47,6 +49,7 @@ class Run(Progress):
         self._batches: Iterator[Any] | None = None
         self._interruption: BaseException | None = None
         self._trained: State | None = None  # the epoch's logs and random state, from its last batch until it is logged
+        self._is_saved = False  # Asking a stream for its state can warn, so a run that nobody saves does not ask.
         self._earlier_steps = 0
         self._logged = False
         self._logs: dict[str, Any] = {}
@@ -71,7 +74,8 @@ class Run(Progress):
         runtime = self.phase.runtime
         runtime.updater.warn_about_strays(runtime.module)
         modes = Modes(runtime.module)
-        with self._deferring_ctrl_c():
+        tunes_memory = not runtime.run_eagerly and runtime.strategy.device.type == "cpu"
+        with self._deferring_ctrl_c(), memory.held() if tunes_memory else nullcontext():
             try:
                 self.callbacks.on_train_begin()
                 while not self._stopped() and (self.last_epoch is None or self.epoch < self.last_epoch):
@@ -102,6 +106,7 @@ class Run(Progress):
 
     def state_dict(self) -> State:
         """All that a new process needs, beside the model's state, to go on exactly from here."""
+        self._is_saved = True
         return {
             "epoch": self.epoch + self._logged,
             "step": 0 if self._logged else self.step,
@@ -109,6 +114,7 @@ class Run(Progress):
             "stopped": bool(self.model.stop_training),
             "trained": self._trained,
             "stream": self.stream.state_dict(),
+            "validation": self._trained["validation"] if self._trained else self._validation_state(),
             "sums": self.phase.tally.state_dict(),
             "metrics": [metric.state_dict() for metric in self.model.metrics],
             "random": self._trained["random"] if self._trained else get_random_state(),
@@ -116,7 +122,10 @@ class Run(Progress):
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._is_saved = True
         self.stream.load_state_dict(state["stream"])
+        if self.validation_stream and state["validation"]:
+            self.validation_stream.load_state_dict(state["validation"])
         self.epoch, self.step, self._trained = state["epoch"], state["step"], state["trained"]
         self._earlier_steps = state["total_steps"] - self.step
         self.model.stop_training = state["stopped"]
@@ -134,10 +143,12 @@ class Run(Progress):
         self.data_wait = 0.0
         self.callbacks.on_epoch_begin(self.epoch)
         if self._trained is None:
+            self.phase.path.begin_epoch(self._certain_steps())
             if not (self.step and self.model.stop_training):
                 run_batches(self.phase, self._epoch_batches(), self.callbacks, self)
             self.phase.runtime.updater.end_epoch()
             self._trained = {"logs": self.phase.tally.read(merged=True), "random": get_random_state()}
+            self._trained["validation"] = self._validation_state()
         logs = dict(sorted(self._trained["logs"].items()))
         if self._validate and self._is_validation_epoch():
             found = self._validate(Progress(self._validation_should_stop))
@@ -146,6 +157,14 @@ class Run(Progress):
         self.callbacks.on_epoch_end(self.epoch, logs)
         self._earlier_steps += self.step
         self.epoch, self.step, self._logged = self.epoch + 1, 0, False
+
+    def _certain_steps(self) -> int:
+        """The steps that this fit takes at least. A callback that acts at an epoch's end may stop it there."""
+        may_stop = self.last_epoch is None or any(
+            not type(callback).__module__.endswith((".history", ".progbar_logger")) for callback in self.callbacks.callbacks
+        )
+        epochs = 1 if may_stop else self.last_epoch - self.epoch  # type: ignore[operator]
+        return self._earlier_steps + epochs * (self.steps_per_epoch or self.stream.steps or 0)
 
     def _epoch_batches(self) -> Iterator[Any]:
         """The epoch's batches. With `steps_per_epoch`, one pass over the data spans epochs, as in Keras."""
@@ -182,6 +201,9 @@ class Run(Progress):
             self.data_wait += time.perf_counter() - asked
             yield batch
             asked = time.perf_counter()
+
+    def _validation_state(self) -> State | None:
+        return self.validation_stream.state_dict() if self.validation_stream and self._is_saved else None
 
     def _is_validation_epoch(self) -> bool:
         frequency = self._validation_freq

@@ -1,17 +1,19 @@
 """The one update: backward, reduction across processes, unscaling, and the optimizers' step."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from kerastorch import optimizers
+from kerastorch._torch import is_tracing
 from kerastorch.devices.precision import Precision
 from kerastorch.devices.strategy import Strategy
 from kerastorch.optimizers import Optimizer
 from kerastorch.utils.errors import unknown
+from kerastorch.utils.wrapping import plain_name
 
 LONE = ""  # the key of an optimizer that was given alone
 
@@ -33,6 +35,7 @@ class Updater:
                 "An optimizer that evaluates the loss several times in a step, such as LBFGS, must be the only one, "
                 "in one process, and not under mixed_float16."
             )
+        self.begun = False
         self._strategy = strategy
         self._covers_module = False
         self._constraints: list[Callable[[], None]] = []
@@ -45,11 +48,27 @@ class Updater:
             if key not in submodules:
                 raise unknown("submodule", key, [name for name in submodules if name and "." not in name])
             own = {id(parameter) for parameter in submodules[key].parameters()}
-            optimizer.build({name: p for name, p in module.named_parameters() if id(p) in own}, module)
+            named = {plain_name(module, name): p for name, p in module.named_parameters() if id(p) in own}
+            optimizer.build(named, module)
         self._parameters = {key: optimizer.parameters for key, optimizer in self.optimizers.items()}
         self._parameters[LONE] = list(dict.fromkeys(p for own in self._parameters.values() for p in own))
         self._covers_module = set(module.parameters()) <= set(self._parameters[LONE])
         self._constraints = [m.apply_constraints for m in module.modules() if hasattr(m, "apply_constraints")]  # type: ignore[misc]
+
+    def parameters(self, key: str | None) -> list[Any]:
+        """The parameters of one optimizer, or of all."""
+        return self._parameters[key or LONE]
+
+    def traceable(self) -> Optimizer | None:
+        """The optimizer, if its whole update can be part of a trace."""
+        optimizer = self.optimizers.get(LONE)
+        fits = optimizer and optimizer.traceable and not optimizer.gradient_accumulation_steps
+        return optimizer if fits and not self._constraints else None
+
+    def begin(self) -> Hashable:
+        """Do the next update's host-side work ahead of it, as a trace needs. Equal keys mean equal tensor work."""
+        self.begun = True
+        return self.optimizers[LONE].begin_step()
 
     def warn_about_strays(self, module: nn.Module) -> None:
         """Warn if a trainable parameter belongs to no optimizer."""
@@ -73,7 +92,7 @@ class Updater:
                 "The loss does not depend on any trainable parameter. Unfreeze a layer, or look for a detach(), "
                 "argmax or torch.no_grad() between the parameters and the loss."
             )
-        parameters = self._parameters[key or LONE]
+        parameters = self.parameters(key)
         for tensor in (*parameters, *inputs):
             tensor.grad = None
         # Reentrant checkpointing refuses a backward pass that names its inputs, so name them only when it matters.
@@ -84,7 +103,12 @@ class Updater:
         loss = loss if loss.ndim == 0 else loss.mean()
         several = key is not None and len(self.optimizers) > 1
         self._strategy.backward(loss * scaler.scale if scaler else loss, wanted, retain_graph=several)
-        gradients = self._strategy.gradients(parameters)
+        return self.finish(key, inputs)
+
+    def finish(self, key: str | None, inputs: Sequence[Tensor]) -> list[Tensor | None]:
+        """All that follows the backward pass."""
+        scaler = self.scalers.get(key or LONE)
+        gradients = self._strategy.gradients(self.parameters(key))
         extra = [tensor.grad for tensor in inputs]
         if scaler:
             finite = not self._strategy.any(not scaler.unscale([*gradients, *extra]))
@@ -109,7 +133,10 @@ class Updater:
 
     def apply(self, key: str | None, gradients: list[Tensor | None]) -> None:
         """Hand finished gradients to one optimizer, or share them out among all."""
-        if key is not None or LONE in self.optimizers:
+        if self.begun:
+            self.optimizers[LONE].update(gradients)
+            self.begun, updated = is_tracing(), True
+        elif key is not None or LONE in self.optimizers:
             updated = self.optimizers[key or LONE].apply(gradients)
         else:
             by_parameter = dict(zip(self._parameters[LONE], gradients, strict=True))

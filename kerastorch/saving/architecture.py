@@ -22,13 +22,11 @@ from kerastorch.utils.wrapping import join, plain_modules
 STOCK_LAYERS: dict[str, type[nn.Module]] = {
     layer.__name__: layer
     for layer in (*vars(nn.modules).values(), nn.modules.linear.NonDynamicallyQuantizableLinear)
-    if isinstance(layer, type)
-    and issubclass(layer, nn.Module)
-    and not issubclass(layer, LazyModuleMixin)
+    if isinstance(layer, type) and issubclass(layer, nn.Module) and not issubclass(layer, LazyModuleMixin)
 }
 
-_ACTIVATIONS = """celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid silu
-    softplus softsign tanh tanhshrink""".split()  # noqa: SIM905
+_ACTIVATIONS = """celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu sigmoid
+    silu softplus softsign tanh tanhshrink""".split()  # noqa: SIM905
 STOCK_FUNCTIONS = {name: getattr(nn.functional, name) for name in _ACTIVATIONS} | {
     f"torch.{name}": getattr(torch, name) for name in ("abs", "cos", "exp", "relu", "sigmoid", "sin", "tanh")
 }
@@ -46,14 +44,14 @@ def describe(module: nn.Module, weights: Mapping[str, Any]) -> dict[str, State]:
     classes: dict[str, type] = {}
     owners: dict[Any, nn.Parameter] = {}
     for path, layer in plain_modules(module):
-        kind = _own_class(layer)
+        kind = own_class(layer)
         node = nodes[path] = {"class": kind.__name__, "package": _package(kind), "training": layer.training}
         if first_paths.setdefault(id(layer), path) != path:
             node["same_as"] = first_paths[id(layer)]
             continue
         if (config := _config(layer)) is not None:
             node["config"] = config
-        if _has_hooks(layer):
+        if has_hooks(layer):
             node["hooks"] = True
         try:
             if node["package"] == "user" and classes.setdefault(kind.__name__, kind) is not kind:
@@ -68,7 +66,8 @@ class _Obstacle(Exception):
     """Why a module cannot be rebuilt from its attributes."""
 
 
-def _own_class(layer: nn.Module) -> type:
+def own_class(layer: nn.Module) -> type:
+    """The layer's class, or the one that it had before FSDP derived another."""
     kind = type(layer)
     return kind.__bases__[-1] if kind.__module__.startswith("torch.distributed.fsdp") else kind
 
@@ -90,7 +89,7 @@ def _config(layer: nn.Module) -> Any:
     return config
 
 
-def _has_hooks(layer: nn.Module) -> bool:
+def has_hooks(layer: nn.Module) -> bool:
     """Whether a hook might change what the layer computes. Ours only watch, and FSDP's only move shards."""
     hooks = (hook for name in MODULE_HOOKS for hook in getattr(layer, name).values())
     homes = (getattr(hook.func if isinstance(hook, partial) else hook, "__module__", None) or "" for hook in hooks)

@@ -1,7 +1,10 @@
 """A whole model to and from a file: weights, architecture, compile settings, and the state of training."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
+
+from torch import nn
 
 from kerastorch.protocols import PathLike, State
 from kerastorch.saving.architecture import describe
@@ -10,17 +13,18 @@ from kerastorch.saving.file_format import read_state, write_state
 from kerastorch.saving.weights import match_weights, model_state, on_main_process, plain_weights, undone_on_error
 from kerastorch.utils.wrapping import plain_name
 
+_MODEL_FLAGS = ("compiled", "stop_training", "stop_evaluating", "stop_predicting")
+
 
 def save_model(model: Any, path: PathLike, overwrite: bool = True) -> None:
     """Write all that `restore_model` and `load_model` need. Every process calls this, and the main one writes."""
     state = plain_state(model)
-    parameters = model.module.named_parameters(remove_duplicate=False)
     contents = {
         "model": state,
         "architecture": describe(model.module, state["module"]),
-        "trainable": {plain_name(model.module, name): parameter.requires_grad for name, parameter in parameters},
+        "trainable": trainable_flags(model.module),
         "precision": model.precision,
-        "compile": model.get_compile_config() if model.compiled else None,
+        "compile": model.get_compile_config(),
         "subclass": _describe_subclass(model),
     }
     on_main_process(model, lambda: write_state(path, contents, overwrite))
@@ -29,8 +33,8 @@ def save_model(model: Any, path: PathLike, overwrite: bool = True) -> None:
 def restore_model(model: Any, path: PathLike) -> None:
     """Load a file into a model, wholly or not at all. A model that is not compiled takes the file's settings."""
     contents = read_state(path)
-    with blaming(path):
-        restore_contents(model, contents, {})
+    with blaming(path), restored(model, contents):
+        pass
 
 
 def plain_state(model: Any) -> State:
@@ -39,8 +43,16 @@ def plain_state(model: Any) -> State:
     return state | {"module": plain_weights(model.module, state["module"])}
 
 
-def restore_contents(model: Any, contents: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> None:
-    """`restore_model`, from a file that has been read."""
+def trainable_flags(module: nn.Module) -> dict[str, bool]:
+    """Whether each parameter is trained, by plain name."""
+    return {plain_name(module, name): p.requires_grad for name, p in module.named_parameters(remove_duplicate=False)}
+
+
+@contextmanager
+def restored(
+    model: Any, contents: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None
+) -> Iterator[None]:
+    """Load a file's contents into the model, and take them back if that fails or the block does."""
     saved, own, was_compiled = model_state(contents), model.state_dict(), model.compiled
     weights, _ = match_weights(model.module, own["module"], saved["module"])
     if was_compiled and (theirs := saved.get("optimizers")) and theirs.keys() != model.optimizers.keys():
@@ -48,12 +60,11 @@ def restore_contents(model: Any, contents: Mapping[str, Any], custom_objects: Ma
             f"it has optimizers for {sorted(theirs)}, but the model has them for {sorted(model.optimizers)}. "
             "Compile the model as it was saved, or use load_weights."
         )
-    parameters = {plain_name(model.module, name): parameter for name, parameter in model.module.named_parameters()}
-    trainable = {name: parameter.requires_grad for name, parameter in parameters.items()}
+    trainable = trainable_flags(model.module)
 
     def freeze(flags: Mapping[str, bool]) -> None:
-        for name, parameter in parameters.items():
-            parameter.requires_grad = flags.get(name, trainable[name])
+        for name, parameter in model.module.named_parameters():
+            parameter.requires_grad = flags.get(plain_name(model.module, name), parameter.requires_grad)
 
     def undo(snapshot: State) -> None:
         model.compiled = was_compiled
@@ -65,6 +76,16 @@ def restore_contents(model: Any, contents: Mapping[str, Any], custom_objects: Ma
         if not was_compiled and contents.get("compile"):
             model.compile_from_config(contents["compile"], custom_objects)
         model.load_state_dict(own | saved | {"module": weights})
+        yield
+
+
+def simple_attributes(model: Any) -> State:
+    """The numbers and strings that a subclass of Model keeps on itself."""
+    return {
+        name: value
+        for name, value in vars(model).items()
+        if type(value) in (bool, int, float, str) and name not in _MODEL_FLAGS
+    }
 
 
 def _describe_subclass(model: Any) -> State | None:
@@ -77,9 +98,5 @@ def _describe_subclass(model: Any) -> State | None:
     return {
         "class": type(model).__name__,
         "overrides": [name for name in public if getattr(type(model), name) is not getattr(base, name)],
-        "attributes": {
-            name: value
-            for name, value in vars(model).items()
-            if type(value) in (bool, int, float, str) and name != "compiled" and not name.startswith("stop_")
-        },
+        "attributes": simple_attributes(model),
     }

@@ -20,6 +20,7 @@ from kerastorch.saving.hdf5 import is_hdf5
 from kerastorch.utils.wrapping import WRAPPER_SEGMENTS, join, plain_name, unwrap
 
 _PROBLEMS_SHOWN = 8
+_ADVICE = "\nBuild the module as it was saved, or use load_weights(path, skip_mismatch=True) to take what fits."
 
 
 def save_weights(model: Any, path: PathLike, overwrite: bool = True) -> None:
@@ -83,7 +84,7 @@ def plain_weights(module: nn.Module, state: Mapping[str, Any]) -> State:
 
 
 def match_weights(
-    module: nn.Module, own: State, saved: Mapping[str, Any], skip_mismatch: bool = False
+    module: nn.Module, own: State, saved: Mapping[str, Any], skip_mismatch: bool = False, advice: str = _ADVICE
 ) -> tuple[State, dict[str, str]]:
     """A state that is sure to load, made of `own` and the `saved` values that fit, and the reasons why others don't."""
     keys = {plain_name(module, key): key for key in own}
@@ -106,10 +107,7 @@ def match_weights(
             problems[(present or names)[0]] = problem
     problems |= {name: "is in the file, but not in the module" for name in saved if name not in keys}
     if problems and not skip_mismatch:
-        raise ValueError(
-            f"its weights do not fit the module.{_listing(problems, _PROBLEMS_SHOWN)}\n"
-            "Build the module as it was saved, or use load_weights(path, skip_mismatch=True) to take what fits."
-        )
+        raise ValueError(f"its weights do not fit the module.{_listing(problems, _PROBLEMS_SHOWN)}{advice}")
     if problems and all(matched[key] is own[key] for key in own):
         raise ValueError(f"none of its weights fits the module.{_listing(problems, _PROBLEMS_SHOWN)}")
     return matched, problems

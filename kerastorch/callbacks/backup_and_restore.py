@@ -1,0 +1,185 @@
+"""Lets a script that was killed go on exactly where it was."""
+
+import os
+import signal
+import threading
+import warnings
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from kerastorch.callbacks.arguments import frequency
+from kerastorch.callbacks.callback import Callback, only_if
+from kerastorch.callbacks.reporting import say
+from kerastorch.protocols import Logs, PathLike, State
+from kerastorch.saving import FileError, backups, read_state, write_state
+from kerastorch.saving.atomic import clear_strays
+from kerastorch.saving.errors import blaming
+from kerastorch.saving.weights import on_main_process
+
+
+class BackupAndRestore(Callback):
+    """Backs the run up after each epoch, or every `save_freq` batches, and resumes from a backup that it finds.
+
+    SIGTERM and Ctrl-C write one at the next step boundary; with `save_freq=False` little else does. The backup is
+    deleted when `fit` returns. With `delete_checkpoint=False` it stays, so a finished run is skipped and more epochs
+    continue it. `double_checkpoint` keeps the one before as well, for when the disk damages the latest.
+
+    >>> def train(epochs):
+    ...     model = kt.Model(nn.Linear(2, 1))
+    ...     model.compile("adam", "mse")
+    ...     backup = kt.callbacks.BackupAndRestore("backup", delete_checkpoint=False)
+    ...     return model.fit(np.ones((4, 2)), np.ones(4), epochs=epochs, verbose=0, callbacks=[backup])
+    >>> first = train(epochs=2).history["loss"]
+    >>> train(epochs=3).history["loss"][:2] == first
+    True
+    """
+
+    runs_last = True
+
+    def __init__(
+        self,
+        backup_dir: PathLike,
+        save_freq: str | int = "epoch",
+        double_checkpoint: bool = False,
+        delete_checkpoint: bool = True,
+    ) -> None:
+        if not backup_dir:
+            raise ValueError(f"backup_dir must be the path of a folder, but it is {backup_dir!r}.")
+        self.backup_dir = os.fspath(backup_dir)
+        self.save_freq = None if save_freq is False else frequency("save_freq", save_freq)
+        self.double_checkpoint, self.delete_checkpoint = double_checkpoint, delete_checkpoint
+        self._latest = Path(backup_dir, "kerastorch-backup.h5")
+        self._previous = Path(backup_dir, "kerastorch-backup.previous.h5")
+        self._start: State = {}
+        self._made_folder = False
+        self._last_step = 0
+        self._handlers = ExitStack()
+        self._termination: SystemExit | None = None
+
+    def on_train_begin(self, logs: Logs | None = None) -> None:
+        self._catch_sigterm()
+        run, backup = self.model.run, self._read()
+        self._start = backups.outline(self.model)
+        self._made_folder = backup["made_folder"] if backup else not os.path.exists(self.backup_dir)
+        if backup and self._accepts(backup):
+            backups.warn_of_differences(self.model, backup)
+            self._resume(backup)
+            self._start = backup["start"]
+            if self.params.get("verbose") and run.total_steps:
+                say(self.model, f"Resuming from {self.backup_dir} after {run.epoch} epochs and {run.step} batches")
+        else:
+            self._write()  # Even with nothing learned yet: it says how far to roll the logs back.
+        self._last_step = run.total_steps
+
+    def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
+        # The other callbacks have just begun this epoch for the second time, which must leave no trace.
+        if self.model.run.resumed and self.model.run.step and (backup := self._read()):
+            self._resume(backup)
+
+    @only_if(lambda self: isinstance(self.save_freq, int))
+    def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
+        if isinstance(self.save_freq, int) and self.model.run.total_steps - self._last_step >= self.save_freq:
+            self._last_step = self.model.run.total_steps
+            self._write()
+
+    def on_epoch_end(self, epoch: int, logs: Logs | None = None) -> None:
+        # The last backup comes before fit's closing changes (averaged or best weights), so that it can be continued.
+        is_last = self.model.strategy.any(self.model.stop_training) or epoch + 1 == self.model.run.last_epoch
+        if self.save_freq == "epoch" or is_last:
+            self._write()
+
+    def on_interrupt(self) -> None:
+        self._write()
+
+    def on_train_end(self, logs: Logs | None = None) -> None:
+        if self.training_failed or not self.delete_checkpoint:
+            return
+        if not self.model.strategy.any(self._termination is not None):
+            on_main_process(self.model, self._delete)
+
+    def close(self) -> None:
+        self._handlers.close()
+        termination, self._termination = self._termination, None
+        if termination is not None:
+            if callable(handler := signal.getsignal(signal.SIGTERM)):
+                handler(signal.SIGTERM, None)
+            raise termination  # Again, or for the first time if the signal came after the last step.
+
+    def _accepts(self, backup: State) -> bool:
+        """Whether to resume. A backup of a run that never took a step gives way to a script that has changed."""
+        worthless = not backup["run"]["total_steps"]
+        try:
+            with blaming(self._latest):
+                backups.check(self.model, backup)
+        except FileError as error:
+            if worthless:
+                return False
+            advice = "To start afresh, delete it or pass another backup_dir. Each call of fit needs its own."
+            raise FileError(self._latest, f"{error.args[1]}\n{advice}") from None
+        return not worthless or backup["start"] == self._start
+
+    def _resume(self, backup: State) -> None:
+        with blaming(self._latest):
+            backups.resume(self.model, backup)
+
+    def _read(self) -> State | None:
+        """The newest whole backup. Machines that share no disk get it from one that has it."""
+        strategy = self.model.strategy
+        paths = [path for path in (self._latest, self._previous) if path.exists()]
+        holders = strategy.gather(bool(paths))
+        if not any(holders):
+            return None
+        backup = _read_first(paths) if paths else None
+        return backup if all(holders) else strategy.gather(backup)[holders.index(True)]
+
+    def _write(self) -> None:
+        backup = backups.capture(self.model, self._start) | {"made_folder": self._made_folder}
+
+        def write() -> None:
+            if self.double_checkpoint and self._latest.exists():
+                self._latest.replace(self._previous)
+            write_state(self._latest, backup)
+
+        on_main_process(self.model, write)
+
+    def _delete(self) -> None:
+        self._previous.unlink(missing_ok=True)
+        self._latest.unlink(missing_ok=True)
+        with suppress(OSError):
+            clear_strays(self._latest.parent)
+            if self._made_folder:
+                os.rmdir(self.backup_dir)  # Only if nothing else is in it.
+
+    def _catch_sigterm(self) -> None:
+        process, run = os.getpid(), self.model.run
+
+        def on_sigterm(*_: Any) -> None:
+            if os.getpid() != process:  # A forked child must still die of it.
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
+            self._termination = SystemExit(128 + signal.SIGTERM)
+            run.interrupt(self._termination)
+            if hasattr(signal, "SIGCHLD"):
+                # Schedulers signal a DataLoader's workers too, and PyTorch would raise in the middle of the step.
+                self._set_handler(signal.SIGCHLD, signal.SIG_DFL)
+
+        if threading.current_thread() is threading.main_thread():
+            self._set_handler(signal.SIGTERM, on_sigterm)
+
+    def _set_handler(self, number: int, handler: Any) -> None:
+        if signal.getsignal(number) not in (None, signal.SIG_IGN):  # None is a handler that Python cannot put back.
+            self._handlers.callback(signal.signal, number, signal.signal(number, handler))
+
+
+def _read_first(paths: list[Path]) -> State:
+    try:
+        backup = read_state(paths[0])
+    except FileError as error:
+        if len(paths) == 1:
+            raise
+        warnings.warn(f"{error} Resuming from the backup before it.", stacklevel=2)
+        return _read_first(paths[1:])
+    if "made_folder" not in backup:
+        raise FileError(paths[0], "it is not a backup. Move it, or pass another backup_dir.")
+    return backup

@@ -1,0 +1,104 @@
+"""A new Model from a file: one of ours, or one of Keras's."""
+
+import os
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from kerastorch.model import Model
+from kerastorch.protocols import PathLike
+from kerastorch.saving import is_kerastorch_file, read_state
+from kerastorch.saving.errors import FileError, blaming
+from kerastorch.saving.interchange import is_safetensors
+from kerastorch.saving.models import restored, simple_attributes
+from kerastorch.saving.rebuilding import rebuild
+from kerastorch.saving.weights import model_state
+from kerastorch.utils.wrapping import plain_modules
+
+_WEIGHTS_ONLY = "it holds no architecture. If it holds weights, call kt.Model(module).load_weights(path)."
+_AFFECT_PREDICTIONS = {"__call__", "predict", "predict_step", "predict_on_batch", "prepare_batch", "load_state_dict"}
+
+
+def load_model(
+    filepath: PathLike,
+    custom_objects: Mapping[str, Any] | None = None,
+    compile: bool = True,
+    *,
+    module: nn.Module | None = None,
+) -> Model:
+    """Open a file that `Model.save` or Keras wrote, with its compile settings and optimizer state.
+
+    Trees of `torch.nn` layers and ported Keras models are rebuilt unaided. For any other class pass the `module` to
+    load into, or name the class in `custom_objects`, as you do a subclass of Model and your own losses and metrics.
+
+    >>> model = kt.Model(nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1)))
+    >>> model.compile(kt.optimizers.Adam(0.25), "mse")
+    >>> model.save("model.h5")
+    >>> loaded = kt.load_model("model.h5")
+    >>> loaded.module[2], loaded.optimizer.learning_rate
+    (Linear(in_features=8, out_features=1, bias=True), 0.25)
+    """
+    custom_objects = dict(custom_objects or {})
+    if module is not None and not isinstance(module, nn.Module):
+        raise TypeError(f"module must be an instance of torch.nn.Module, such as MyNet(), not {module!r}.")
+    if os.path.isdir(filepath) or not is_kerastorch_file(filepath):
+        from kerastorch import porting
+
+        if porting.is_keras_file(filepath):
+            if module is not None:
+                raise FileError(filepath, "it is damaged, or is a Keras file, which loads without module=.")
+            return porting.load_keras_model(filepath, custom_objects, compile)
+        if is_safetensors(filepath) or zipfile.is_zipfile(filepath):
+            raise FileError(filepath, _WEIGHTS_ONLY)
+    contents = read_state(filepath)
+    with blaming(filepath):
+        weights = model_state(contents)["module"]
+        if module is None and "architecture" not in contents:
+            raise ValueError(_WEIGHTS_ONLY)
+        nodes = contents.get("architecture", {})
+        if module is None:
+            module = rebuild(nodes, weights, custom_objects, _our_modules)
+        model = _wrap(module, contents, custom_objects, compile)
+        with restored(model, contents if compile else contents | {"compile": None}, custom_objects):
+            _keep_frozen_statistics(module, nodes)
+    return model
+
+
+def _our_modules() -> dict[str, type]:
+    from kerastorch import layers, porting
+
+    return {name: getattr(layers, name) for name in layers.__all__} | {"PortedModule": porting.PortedModule}
+
+
+def _wrap(module: nn.Module, contents: Mapping[str, Any], custom_objects: Mapping[str, Any], compile: bool) -> Model:
+    """The Model, or the subclass of it, that was saved."""
+    subclass, precision = contents.get("subclass"), contents.get("precision", "float32")
+    options = {} if precision == "float32" else {"precision": precision}
+    if subclass is None:
+        return Model(module, **options)
+    name = subclass["class"]
+    if name not in custom_objects:
+        if matter := [method for method in subclass["overrides"] if compile or method in _AFFECT_PREDICTIONS]:
+            raise ValueError(
+                f"it was saved from {name}, a subclass of Model that overrides {', '.join(matter)}. Pass "
+                f"custom_objects={{{name!r}: {name}}}, or build it yourself and call its load(path). For a plain "
+                f"Model, pass custom_objects={{{name!r}: kt.Model}}."
+            )
+        return Model(module, **options)
+    try:
+        model = custom_objects[name](module, **options)
+    except TypeError as error:
+        raise ValueError(f"{name} needs more than a module ({error}). Build it, then call its load(path).") from error
+    for attribute in simple_attributes(model).keys() & subclass["attributes"].keys():
+        setattr(model, attribute, subclass["attributes"][attribute])
+    return model
+
+
+def _keep_frozen_statistics(module: nn.Module, nodes: Mapping[str, Any]) -> None:
+    """A layer that was in eval mode under a root in training mode was set so on purpose, and `fit` respects it."""
+    if nodes and nodes[""]["training"] and module.training:
+        for path, layer in plain_modules(module):
+            if path in nodes and not nodes[path]["training"]:
+                layer.training = False
