@@ -44,6 +44,7 @@ class Callback:
     params: Mapping[str, Any] = {}
     runs_first = False  # True for a callback whose additions to the logs every other one should see
     runs_last = False  # True for a callback that saves or restores the other callbacks' state
+    needs_every_batch = False  # True to have the batch hooks called for each batch, whatever `steps_per_execution`
 
     def set_model(self, model: Any) -> None:
         if self.model is not None and self.model is not model:

@@ -110,6 +110,11 @@ class CallbackList:
         """Whether any callback does something in `hook`."""
         return bool(self._methods(hook))
 
+    @property
+    def needs_every_batch(self) -> bool:
+        """Whether some callback cannot wait for `steps_per_execution` batches."""
+        return any(callback.needs_every_batch for callback in self.callbacks)
+
     def runs_user_code(self, hook: str) -> bool:
         """Whether `hook` may change the module in ways that a fast path has to look out for."""
         return any(needs(callback, hook) and not _leaves_module_alone(callback) for callback in self.callbacks)

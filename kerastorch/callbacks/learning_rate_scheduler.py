@@ -53,6 +53,7 @@ class LearningRateScheduler(MonitorCallback):
         if self._on_plateau and interval == "step":
             raise ValueError("torch's ReduceLROnPlateau follows an epoch's result. Pass interval=\"epoch\".")
         self.schedule, self.verbose, self.interval = schedule, verbose, interval
+        self.needs_every_batch = interval == "step"
         self._takes_rate = not self._is_torch and _takes_rate(schedule)
         self._optimizers: dict[str, Any] = {}
         # By optimizer: the last epoch or update acted on. A resumed epoch, or an accumulated batch, must not act again.

@@ -45,6 +45,9 @@ class SwapEMAWeights(Callback):
 
     on_predict_begin, on_predict_end = on_test_begin, on_test_end
 
+    def on_interrupt(self) -> None:
+        self.close()
+
     def close(self) -> None:
         while self._borrowed:
             self._borrowed.pop().swap_ema()

@@ -24,8 +24,9 @@ def run_batches(
 ) -> None:
     """Run the phase on each batch, calling the batch hooks once every `steps_per_execution` batches."""
     begin, end = (_hook(phase, callbacks, f"on_{phase.purpose}_batch_{edge}") for edge in ("begin", "end"))
-    group, should_stop = phase.runtime.steps_per_execution, progress.should_stop
-    unreported, outputs = 0, None
+    group = 1 if callbacks.needs_every_batch else phase.runtime.steps_per_execution
+    should_stop, unreported, outputs = progress.should_stop, 0, None
+    phase.observed = any(callbacks.runs_user_code(f"on_{phase.purpose}_batch_{edge}") for edge in ("begin", "end"))
 
     def logs() -> dict[str, Any]:
         if phase.purpose is Purpose.PREDICT:
@@ -57,6 +58,8 @@ def _hook(phase: Phase, callbacks: Any, name: str) -> Callable[[int, Callable[[]
 
     def call(index: int, source: Callable[[], Any]) -> None:
         logs = LazyLogs(source)
+        if foreign and phase.tally.before_read:
+            phase.tally.before_read()
         method(index, logs)
         if foreign:
             # Logs that a callback kept for later must hold this batch's values, not those of the day they are read.
