@@ -136,3 +136,12 @@ def refresh_derived(module: nn.Module) -> None:
     """Work out again what `own_attributes` leaves out."""
     if isinstance(module, nn.RNNBase):
         module._init_flat_weights()
+
+
+def saved_constant(node: object) -> Tensor | float | None:
+    """The operand of an autograd node for `*` or `/` that needs no gradient, unless backward has freed it."""
+    try:
+        first_is_constant = node.next_functions[0][0] is None  # type: ignore[attr-defined]
+        return getattr(node, "_saved_self" if first_is_constant else "_saved_other")
+    except RuntimeError:
+        return None

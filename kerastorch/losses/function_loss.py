@@ -1,0 +1,135 @@
+"""Any function or `nn.Module` as a loss, called in the order that it expects."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from kerastorch._torch import tree_leaves
+from kerastorch.losses.loss import DEFAULT_REDUCTION, BoundLoss, Loss, bind_function, snake_case
+from kerastorch.losses.outputs import OutputInfo
+
+# The words of a parameter's name that tell its role. The first pair outranks the second, as in `predicted_labels`.
+_ROLE_WORDS = (
+    ("y_true", r"y?true|truth|targ(et)?s?|tgts?|gts?|actuals?|gold|expected|observed|yt"),
+    ("y_pred", r"y?preds?|predict(ed|ions?)?|y?hat|estimated?s?|forecasts?|recon(struct(ed|ions?))?s?|yp"),
+    ("y_true", r"labels?|ref(erence)?s?"),
+    ("y_pred", r"logits?|out(put)?s?|prob(a|abilitie)?s?|scores?|embeddings?"),
+)
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def unwrap(function: Any) -> Any:
+    """The function under a `functools.partial`."""
+    return function.func if isinstance(function, partial) else function
+
+
+def name_of(function: Any) -> str:
+    """The name under which a function or a callable object is logged."""
+    function = unwrap(function)
+    name = getattr(function, "__name__", None) or getattr(function, "name", None)
+    return name.strip("<>") if isinstance(name, str) else snake_case(type(function).__name__)
+
+
+def package_of(function: Any) -> str:
+    """The module that defines a function or an object's class."""
+    return getattr(unwrap(function), "__module__", None) or ""
+
+
+def parameters_of(function: Any) -> dict[str, inspect.Parameter]:
+    """A callable's parameters, or none if it hides them."""
+    try:
+        return dict(inspect.signature(function.forward if isinstance(function, nn.Module) else function).parameters)
+    except ValueError:
+        return {}
+
+
+def in_keras_order(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as a function of `(y_true, y_pred, **options)`."""
+    parameters = parameters_of(function)
+    required = [
+        name
+        for name, parameter in parameters.items()
+        if parameter.default is parameter.empty
+        and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        and name != "sample_weight"
+    ]
+    if len(required) > 2:
+        raise TypeError(
+            f"{name_of(function)} needs the arguments {', '.join(required)}, but it would get only the targets and the "
+            "output. Wrap it in a function of (y_true, y_pred) that supplies the rest."
+        )
+    names = [name for name, parameter in parameters.items() if parameter.kind in _POSITIONAL][:2]
+    roles = [_role(name) for name in names]
+    target_first = len(roles) == 2 and roles[0] != roles[1] and (roles[0] == "y_true" or roles[1] == "y_pred")
+    if isinstance(function, nn.Module) or package_of(function).startswith(("torch.nn.", "torch._C")):
+        if target_first:
+            warnings.warn(
+                f"{type(function).__name__}.forward takes ({', '.join(names)}), but a module is called with "
+                "(prediction, target). Swap its parameters, or wrap it in a function of (y_true, y_pred).",
+                stacklevel=2,
+            )
+    elif target_first:
+        return function
+    elif roles == ["y_pred"] and len(required) < 2:
+        return lambda y_true, y_pred, **options: function(y_pred, **options)
+    elif len(required) == 2 and {_role(name) for name in required} == {"y_true", "y_pred"} and len(names) < 2:
+        target, output = sorted(required, key=lambda name: _role(name) == "y_pred")
+        return lambda y_true, y_pred, **options: function(**{target: y_true, output: y_pred}, **options)
+    elif len(roles) < 2 or roles[0] == roles[1]:
+        raise ValueError(
+            f"Cannot tell which parameter of {name_of(function)}({', '.join(parameters)}) is the target: Keras passes "
+            "it first and PyTorch second. Name them y_true and y_pred, in either order."
+        )
+    return lambda y_true, y_pred, **options: function(y_pred, y_true, **options)
+
+
+def _role(name: str) -> str | None:
+    words = re.findall(r"[a-z]+", snake_case(name))
+    return next((role for role, pattern in _ROLE_WORDS if any(re.fullmatch(pattern, word) for word in words)), None)
+
+
+class FunctionLoss(Loss):
+    """A function or an `nn.Module` as a loss. `compile` wraps one in this by itself.
+
+    A module is called with `(prediction, target)`, and a function by what its parameters are named.
+
+    >>> def overshoot(output, target):
+    ...     return (output - target).relu()
+    >>> kt.losses.FunctionLoss(overshoot)([1.0, 1.0], [3.0, 0.0])
+    tensor(1.)
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        self.function = function
+        self._ordered = in_keras_order(function)
+        self._parameters = parameters_of(function)
+        declared = self._parameters.get("reduction")
+        reduction = getattr(function, "reduction", declared and declared.default)
+        super().__init__(name or name_of(function), "sum" if reduction == "sum" else DEFAULT_REDUCTION)
+
+    def call(self, y_true: Any, y_pred: Any) -> Tensor:
+        return self._ordered(y_true, y_pred)
+
+    def _bind(self, y_true: Any, y_pred: Any, info: OutputInfo) -> BoundLoss:
+        if isinstance(self.function, nn.Module):
+            tensors = [leaf for leaf in tree_leaves(y_pred) if isinstance(leaf, Tensor)]
+            self.function.to(tensors[0].device if tensors else None)
+        if info.kind == "unclear" and "logits" in self._parameters:
+            info = replace(info, kind="logits")
+        if "sample_weight" in self._parameters:
+            return bind_function(partial(self._ordered, sample_weight=None), info, weighted=self._ordered)
+        if "reduction" not in self._parameters:
+            return bind_function(self._ordered, info)
+        bound = bind_function(self._ordered, info)
+        unreduced = bind_function(partial(self._ordered, reduction="none"), info)
+
+        def weighted(y_true: Any, y_pred: Any, weights: Tensor) -> Tensor:
+            return replace(unreduced, reduction=None).reduce(y_true, y_pred, weights)
+
+        return replace(bound, weighted=weighted)

@@ -1,0 +1,124 @@
+"""What a module's output means: logits or probabilities, its class axis, and the label to ignore."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kerastorch.losses.graph import Activation, Kind, has_features_last, read_graph
+
+EPSILON = 1e-7
+FromLogits = bool | Activation | None
+
+
+@dataclass(frozen=True)
+class OutputInfo:
+    """What is known of one output. The graph gives a first reading, the loss completes it, and the metrics follow."""
+
+    name: str = ""
+    kind: Kind = "unclear"
+    operation: str = ""  # What produced the output. Empty when there was no graph to read.
+    activation: Activation | None = None  # Softmax where the classes exclude each other, sigmoid where they do not.
+    class_axis: int | None = None
+    ignore_class: int | None = None
+    features_last: bool = False  # A linear layer's outputs lie along the last axis.
+    regressed: bool = False  # The loss pulls the output towards the targets themselves, so it is on their scale.
+    assumed: bool = False  # Values without a graph, given to a loss or a metric directly.
+
+    @property
+    def subject(self) -> str:
+        """The output, as an error message names it."""
+        return (
+            "y_pred" if self.assumed else f"the module's output {self.name!r}" if self.name else "the module's output"
+        )
+
+
+def describe_output(y_pred: Any, name: str = "") -> OutputInfo:
+    """Read what `y_pred` holds from the operation that produced it, never from its values.
+
+    >>> net = nn.Sequential(nn.Conv2d(1, 3, 1), nn.Sigmoid(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    >>> kt.losses.describe_output(net(torch.zeros(2, 1, 4, 4))).kind
+    'probabilities'
+    """
+    node = getattr(y_pred, "grad_fn", None)
+    if node is None:
+        return OutputInfo(name)
+    kind, operation, activation, _ = read_graph(node)
+    return OutputInfo(name, kind, operation, activation, features_last=y_pred.ndim > 2 and has_features_last(node))
+
+
+_attached = WeakIdKeyDictionary()
+
+
+def attach_info(y_pred: Any, info: OutputInfo) -> Any:
+    """Let the losses and metrics that a user's own code calls on `y_pred` know what it is, with no graph to read."""
+    if isinstance(y_pred, Tensor) and (info.operation or info.kind != "unclear"):
+        _attached[y_pred] = info
+    return y_pred
+
+
+class OutputMemory:
+    """Describes the `y_pred` of direct calls. One with no graph, as in a test step, reuses the last reading."""
+
+    def __init__(self) -> None:
+        self.last = OutputInfo(assumed=True)
+
+    def describe(self, y_pred: Any) -> OutputInfo:
+        if isinstance(y_pred, Tensor):
+            if (attached := _attached.get(y_pred)) is not None:
+                return attached
+            if y_pred.grad_fn is not None:
+                self.last = describe_output(y_pred)
+        return self.last
+
+
+def settle_kind(
+    info: OutputInfo, y_pred: Tensor, from_logits: FromLogits, who: str, *, renormalized: bool = False
+) -> OutputInfo:
+    """Decide between logits and probabilities for `who`, which `from_logits` may have told."""
+    if from_logits:
+        if info.kind == "probabilities":
+            warnings.warn(
+                f"{who} expects logits, but {info.subject} comes from a {info.operation}, so that is applied twice. "
+                "Remove it from the module, or use a loss or metric that takes probabilities.",
+                stacklevel=2,
+            )
+        return replace(info, kind="logits", regressed=False)
+    if info.kind == "probabilities" or (from_logits is None and info.kind != "unclear"):
+        return info
+    if from_logits is None and not info.assumed:
+        origin = f"comes from {info.operation}" if info.operation else "has no autograd graph to read"
+        raise ValueError(
+            f"{who} cannot tell whether {info.subject} holds logits or probabilities: it {origin}. "
+            "Pass a loss or metric object with from_logits=True or from_logits=False, "
+            "or end the module with a linear layer, a softmax or a sigmoid."
+        )
+    low, high = (float(bound) for bound in y_pred.detach().aminmax()) if y_pred.numel() else (0.0, 0.0)
+    if low < -1e-4 or (high > 1.0001 and not (renormalized and from_logits is False)):
+        raise ValueError(
+            f"{who} takes probabilities here, but {info.subject} has values from {low:.3g} to {high:.3g}. "
+            "If they are logits, pass from_logits=True or use a loss that takes logits."
+        )
+    if info.kind != "unclear":
+        warnings.warn(
+            f"{who} expects probabilities, but {info.subject} comes from {info.operation}. "
+            "If it holds logits, pass from_logits=True or use a loss that takes logits.",
+            stacklevel=2,
+        )
+    return replace(info, kind="probabilities")
+
+
+def to_probabilities(info: OutputInfo) -> Callable[[Tensor], Tensor]:
+    """The function that turns the output into probabilities."""
+    if info.kind == "log_probabilities":
+        return torch.exp
+    if info.kind != "logits":
+        return lambda y_pred: y_pred
+    if info.activation == "softmax":
+        return partial(torch.softmax, dim=-1 if info.class_axis is None else info.class_axis)
+    return torch.sigmoid

@@ -1,0 +1,249 @@
+"""Lining up targets, outputs and weights. Axes of size one may be missing; nothing else broadcasts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kerastorch._torch import tree_leaves, tree_map
+from kerastorch.losses.outputs import FromLogits, OutputInfo
+
+
+def as_tensor(value: Any, device: torch.device | None = None) -> Any:
+    """An array, a number or a list of numbers as a tensor. Structures of tensors keep their form."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping) or (isinstance(value, tuple | list) and _holds_batches(value)):
+        return tree_map(lambda leaf: as_tensor(leaf, device) if hasattr(leaf, "__array__") else leaf, value)
+    tensor = value if isinstance(value, Tensor) else torch.from_numpy(np.array(value, order="C"))
+    if device is None or tensor.device == device:
+        return tensor
+    return (tensor.float() if device.type == "mps" and tensor.dtype is torch.float64 else tensor).to(device)
+
+
+def as_arguments(y_true: Any, y_pred: Any, sample_weight: Any, dtype: torch.dtype | None) -> tuple[Any, Any, Any]:
+    """The arguments of a direct call, as the engine would hand them over. Arrays and lists give float32."""
+    given, y_pred, device = y_pred, as_tensor(y_pred), None
+    if isinstance(y_pred, Tensor):
+        dtype = dtype or (y_pred.dtype if given is y_pred else torch.float32)
+        y_pred, device = y_pred.to(torch.promote_types(dtype, torch.float32)), y_pred.device
+    return as_tensor(y_true, device), y_pred, as_tensor(sample_weight, device)
+
+
+def _holds_batches(items: Sequence[Any]) -> bool:
+    return any(isinstance(item, Mapping) or (isinstance(item, Tensor) and item.ndim) for item in items)
+
+
+def count_rows(*trees: Any) -> int:
+    """The length of the first tensor that has one."""
+    return next((len(leaf) for leaf in tree_leaves(trees) if isinstance(leaf, Tensor) and leaf.ndim), 1)
+
+
+def require_tensors(y_true: Any, y_pred: Any, info: OutputInfo, who: str) -> None:
+    """Refuse the structures that only a user's own function can make sense of."""
+    if y_true is None:
+        raise ValueError(f"{who} needs targets, but the data has none for {info.subject}. Pass y, or (x, y) batches.")
+    for what, value in (("y", y_true), (info.subject, y_pred)):
+        if not isinstance(value, Tensor):
+            raise TypeError(
+                f"{who} takes one tensor, but {what} is a {type(value).__name__}. "
+                "Give each output its own loss and metrics, or pass a function that takes the whole structure."
+            )
+
+
+def meets(shape: Sequence[int], other: Sequence[int]) -> bool:
+    """Whether two shapes are equal, but for axes of size one that one of them lacks."""
+    if len(shape) == len(other):
+        return tuple(shape) == tuple(other)
+    return [size for size in shape if size != 1] == [size for size in other if size != 1]
+
+
+def match_targets(y_true: Tensor, y_pred: Tensor) -> Tensor:
+    """`y_true` in the shape and dtype of `y_pred`."""
+    if y_true.shape != y_pred.shape:
+        if not meets(y_true.shape, y_pred.shape):
+            advice = "Make them equal: only an axis of size one may be missing."
+            if y_pred.ndim > 1 and label_axes(y_true, y_pred):
+                advice += " For class labels, use sparse_categorical_crossentropy and the sparse metrics."
+            raise ValueError(
+                f"y has shape {tuple(y_true.shape)}, but the module's output has shape {tuple(y_pred.shape)}. {advice}"
+            )
+        y_true = y_true.reshape(y_pred.shape)
+    return y_true if y_true.dtype is y_pred.dtype else y_true.to(y_pred.dtype)
+
+
+def match_labels(y_true: Tensor, y_pred: Tensor, axis: int) -> Tensor:
+    """`y_true` as int64 labels, in the shape of `y_pred` without its class axis."""
+    shape = _without(y_pred.shape, axis)
+    if y_true.shape != shape:
+        if not meets(y_true.shape, shape):
+            raise _no_labels(y_true, y_pred)
+        y_true = y_true.reshape(shape)
+    return y_true if y_true.dtype is torch.int64 else y_true.long()
+
+
+def match_loosely(y_true: Any, y_pred: Any) -> Any:
+    """Targets for a user's function: like the output where they meet it, else floats of its dtype or int64."""
+    if not isinstance(y_true, Tensor) or not isinstance(y_pred, Tensor) or not y_pred.is_floating_point():
+        return y_true
+    if meets(y_true.shape, y_pred.shape):
+        return match_targets(y_true, y_pred)
+    if y_true.dtype is torch.bool:
+        return y_true
+    return y_true.to(y_pred.dtype if y_true.is_floating_point() else torch.int64)
+
+
+def match_weights(weights: Tensor, values: Tensor) -> Tensor:
+    """`weights` along the leading axes of `values`, expanded to its shape."""
+    if weights.shape != values.shape:
+        given = tuple(weights.shape)
+        if meets(given, values.shape):
+            weights = weights.reshape(values.shape)
+        else:
+            # Pixel weights of shape (N, H, W) lack the channel axis of (N, 1, H, W) and so meet it, above.
+            shape = [*given, *[1] * (values.ndim - len(given))]
+            while len(shape) > values.ndim and shape[-1] == 1:
+                shape.pop()
+            fits = len(shape) == values.ndim and all(size in (1, full) for size, full in zip(shape, values.shape))  # noqa: B905
+            if not fits or (given and shape and shape[0] != len(values)):
+                raise ValueError(
+                    f"sample_weight has shape {given}, but it weighs values of shape {tuple(values.shape)}. "
+                    "Weights line up with the leading axes: pass one for each row, or one for each value."
+                )
+            weights = weights.reshape(shape).expand(values.shape)
+    return weights.to(values.dtype) if values.is_floating_point() else weights
+
+
+def drop_ignored(y_true: Any, y_pred: Any, weights: Any, info: OutputInfo) -> tuple[Any, Any, Any, OutputInfo]:
+    """For code that knows nothing of ignored labels: a batch that has any becomes one row for each other label."""
+    if info.ignore_class is None or not isinstance(y_true, Tensor) or not isinstance(y_pred, Tensor):
+        return y_true, y_pred, weights, info
+    axis = info.class_axis or -1
+    if not meets(y_true.shape, _without(y_pred.shape, axis)):
+        return y_true, y_pred, weights, info
+    labels = match_labels(y_true, y_pred, axis)
+    kept = labels != info.ignore_class
+    if kept.all():
+        return y_true, y_pred, weights, info
+    weights = None if weights is None else match_weights(weights, labels)[kept]
+    return labels[kept], y_pred.movedim(axis, -1)[kept], weights, replace(info, class_axis=-1)
+
+
+def label_axes(y_true: Tensor, y_pred: Tensor) -> list[int]:
+    """The axes, among the second and the last, that could hold the classes of the labels in `y_true`."""
+    candidates = (1, -1) if y_pred.ndim > 2 else (-1,) if y_pred.ndim else ()
+    fitting = [axis for axis in candidates if meets(y_true.shape, _without(y_pred.shape, axis))]
+    return [axis for axis in fitting if y_pred.shape[axis] > 1]
+
+
+def one_hot_axes(y_true: Tensor) -> list[int]:
+    """The axes, among the second and the last, along which the targets add up to one. Padding may add up to zero."""
+    candidates = (1, -1) if y_true.ndim > 2 else (-1,) if y_true.ndim == 2 else ()
+    sums = {axis: y_true.sum(axis, dtype=torch.float32) for axis in candidates if y_true.shape[axis] > 1}
+    ones = {axis: (total - 1).abs() < 1e-2 for axis, total in sums.items()}
+    whole = [axis for axis in sums if ones[axis].all()]
+    return whole or [
+        axis for axis in sums if y_true.ndim > 2 and ones[axis].any() and (ones[axis] | (sums[axis] == 0)).all()
+    ]
+
+
+def settle_class_axis(
+    y_true: Tensor, y_pred: Tensor, info: OutputInfo, axis: int | None, who: str, *, sparse: bool
+) -> int:
+    """The axis of `y_pred` that holds the classes: -1 for the last, else counted from the front."""
+    if y_pred.ndim == 0 or (y_pred.ndim == 1 and not info.assumed) or y_pred.shape[1:].numel() == 1 < y_pred.ndim:
+        raise ValueError(
+            f"{who} needs a score for each class, but {info.subject} has shape {tuple(y_pred.shape)}. "
+            "Give the last layer one output a class, or use binary_crossentropy and the binary metrics."
+        )
+    axis = info.class_axis if axis is None else axis
+    if axis is not None:
+        if isinstance(axis, bool) or not -y_pred.ndim <= axis < y_pred.ndim:
+            raise ValueError(f"axis={axis!r} is not an axis of {info.subject}, of shape {tuple(y_pred.shape)}.")
+        return -1 if axis % y_pred.ndim == y_pred.ndim - 1 else axis % y_pred.ndim
+    if sparse:
+        axes = label_axes(y_true, y_pred)
+        if not axes:
+            raise _no_labels(y_true, y_pred)
+    else:
+        y_true = match_targets(y_true, y_pred)
+        axes = [axis for axis in ((1, -1) if y_pred.ndim > 2 else (-1,)) if y_pred.shape[axis] > 1]
+        if len(axes) > 1:
+            axes = one_hot_axes(y_true) or ([-1] if info.features_last or info.assumed else axes)
+    if len(axes) != 1:
+        raise ValueError(
+            f"{who} cannot tell which axis holds the classes: {info.subject} has shape {tuple(y_pred.shape)} and y has "
+            f"shape {tuple(y_true.shape)}. Pass a loss or metric object with axis=1 or axis=-1."
+        )
+    return axes[0]
+
+
+def settle_activation(
+    y_true: Tensor, y_pred: Tensor, info: OutputInfo, from_logits: FromLogits, who: str
+) -> OutputInfo:
+    """Decide whether logits go through a sigmoid or a softmax, where the targets have the output's shape."""
+    if info.kind != "logits":
+        return info
+    activation = "sigmoid" if from_logits is True else from_logits or info.activation
+    if activation is None and one_hot_axes(match_targets(y_true, y_pred)):
+        raise ValueError(
+            f"{who} needs probabilities, and cannot tell whether the logits in {info.subject} compete or stand alone. "
+            'Pass from_logits="softmax" or from_logits="sigmoid" to it.'
+        )
+    if activation != "softmax":
+        return replace(info, activation="sigmoid")
+    axis = settle_class_axis(y_true, y_pred, info, None, who, sparse=False)
+    return replace(info, activation="softmax", class_axis=axis)
+
+
+def check_labels(y_true: Any, shape: Sequence[int], classes: int, info: OutputInfo) -> None:
+    """Raise unless every label is one of the `classes` of an output of this `shape`, or is ignored."""
+    labels = torch.as_tensor(y_true).detach()
+    labels = labels if labels.is_floating_point() else labels.long()
+    if info.ignore_class is not None:
+        labels = labels[labels != info.ignore_class]
+    if not labels.numel():
+        return
+    if labels.is_floating_point() and (fractional := labels[labels.frac() != 0]).numel():
+        raise ValueError(
+            f"y must hold whole class labels, but it holds {float(fractional[0]):g}. "
+            "For soft targets, give y the output's shape and use categorical_crossentropy."
+        )
+    low, high = (int(bound) for bound in labels.aminmax())
+    if low < 0:
+        raise ValueError(
+            f"y has the label {low}, but {info.subject} has shape {tuple(shape)}, for labels 0 to {classes - 1}.\n"
+            f"To leave that label out, pass ignore_class={low} to the loss (ignore_index to a torch loss)."
+        )
+    if high >= classes:
+        raise ValueError(
+            f"y has {high + 1} classes (labels 0 to {high}), but {info.subject} has shape {tuple(shape)}.\n"
+            f"Give the last layer {high + 1} outputs, or check the labels."
+        )
+
+
+def check_binary_targets(y_true: Any, who: str, lowest: float = 0.0) -> None:
+    """Raise unless the targets lie between `lowest` and 1."""
+    targets = torch.as_tensor(y_true).detach().float()
+    low, high = (float(bound) for bound in targets.aminmax()) if targets.numel() else (0.0, 0.0)
+    if low < lowest - 1e-3 or high > 1.001:
+        raise ValueError(
+            f"{who} takes targets between 0 and 1, but y has values from {low:g} to {high:g}. Rescale them; for class "
+            "labels use sparse_categorical_crossentropy with one output a class, and for quantities mse or mae."
+        )
+
+
+def _without(shape: torch.Size, axis: int) -> tuple[int, ...]:
+    return shape[:-1] if axis == -1 else shape[:axis] + shape[axis + 1 :]
+
+
+def _no_labels(y_true: Tensor, y_pred: Tensor) -> ValueError:
+    advice = "Labels have the output's shape without its class axis."
+    if y_true.shape == y_pred.shape:
+        advice += " For one-hot targets, use categorical_crossentropy and the metrics without 'sparse' in their names."
+    return ValueError(
+        f"y has shape {tuple(y_true.shape)}, but the module's output has shape {tuple(y_pred.shape)}. {advice}"
+    )

@@ -1,0 +1,163 @@
+"""PyTorch's own losses, opened up so that they yield a sum and a count, and take weights."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from kerastorch.losses.crossentropy import as_binary, bind_labels
+from kerastorch.losses.function_loss import name_of, unwrap
+from kerastorch.losses.loss import DEFAULT_REDUCTION, BoundLoss, BuiltinLoss, Values
+from kerastorch.losses.outputs import OutputInfo, settle_kind
+from kerastorch.losses.regression import as_margins
+from kerastorch.losses.shapes import (
+    check_binary_targets,
+    label_axes,
+    match_targets,
+    meets,
+    one_hot_axes,
+    settle_class_axis,
+)
+from kerastorch.utils.errors import unknown
+
+FUNCTIONS: dict[type[nn.Module], Callable[..., Tensor]] = {
+    nn.CrossEntropyLoss: F.cross_entropy,
+    nn.NLLLoss: F.nll_loss,
+    nn.MultiMarginLoss: F.multi_margin_loss,
+    nn.BCELoss: F.binary_cross_entropy,
+    nn.BCEWithLogitsLoss: F.binary_cross_entropy_with_logits,
+    nn.MultiLabelSoftMarginLoss: F.multilabel_soft_margin_loss,
+    nn.SoftMarginLoss: F.soft_margin_loss,
+    nn.MultiLabelMarginLoss: F.multilabel_margin_loss,
+    nn.MSELoss: F.mse_loss,
+    nn.L1Loss: F.l1_loss,
+    nn.SmoothL1Loss: F.smooth_l1_loss,
+    nn.HuberLoss: F.huber_loss,
+    nn.PoissonNLLLoss: F.poisson_nll_loss,
+    nn.KLDivLoss: F.kl_div,
+    nn.HingeEmbeddingLoss: F.hinge_embedding_loss,
+}
+_REGRESSIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+_BINARY = (F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.multilabel_soft_margin_loss)
+
+
+def as_functional(loss: Any) -> tuple[Callable[..., Tensor], dict[str, Any]] | None:
+    """The function and options that one of PyTorch's losses amounts to, or None for anything else."""
+    for kind, function in FUNCTIONS.items():
+        if isinstance(loss, kind) and type(loss).forward is kind.forward:
+            names = list(inspect.signature(function).parameters)[2:]
+            return function, {name: getattr(loss, name) for name in names if hasattr(loss, name)}
+        if unwrap(loss) is function:
+            options = dict(getattr(loss, "keywords", {}))
+            # A regression's `weight` changes its divisor, and the two old switches override `reduction`.
+            unusual = {"size_average", "reduce", *(["weight"] if function in _REGRESSIONS else [])}
+            return None if getattr(loss, "args", ()) or unusual & set(options) else (function, options)
+    return None
+
+
+class TorchLoss(BuiltinLoss):
+    """One of PyTorch's losses, as a module or a function. `compile` wraps one in this by itself.
+
+    Wrap it yourself to name the class `axis` where the shapes leave a tie.
+
+    >>> loss = kt.losses.TorchLoss(nn.CrossEntropyLoss(), axis=-1)
+    >>> loss(torch.zeros(3, 2, dtype=torch.int64), torch.zeros(3, 2, 2))
+    tensor(0.6931)
+    """
+
+    def __init__(self, loss: Any, axis: int | None = None, name: str | None = None) -> None:
+        functional = as_functional(loss)
+        if functional is None:
+            raise TypeError(f"TorchLoss takes one of {', '.join(kind.__name__ for kind in FUNCTIONS)}, not {loss!r}.")
+        self.function, self.options = functional
+        self.axis = axis
+        reduction = self.options.get("reduction", "mean")
+        super().__init__(name or name_of(loss), DEFAULT_REDUCTION if reduction in ("mean", "batchmean") else reduction)
+
+    def get_config(self) -> dict[str, Any]:
+        return {"function": self.function.__name__, "options": self.options, "axis": self.axis, "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any]) -> Self:
+        functions = {function.__name__: function for function in FUNCTIONS.values()}
+        if config["function"] not in functions:
+            raise unknown("torch loss", config["function"], functions)
+        return cls(partial(functions[config["function"]], **config["options"]), config["axis"], config["name"])
+
+    def formula(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        options = {
+            key: value.to(y_pred.device, y_pred.dtype) if isinstance(value, Tensor) else value
+            for key, value in self.options.items()
+        }
+        kernel = partial(self.function, **options)
+        if self.function in (F.cross_entropy, F.nll_loss, F.multi_margin_loss):
+            return self._bind_classes(kernel, y_true, y_pred, info)
+        match_targets(y_true, y_pred)
+
+        def values(y_true: Tensor, y_pred: Tensor) -> Values:
+            targets = match_targets(y_true, y_pred)
+            targets = targets.long() if self.function is F.multilabel_margin_loss else targets
+            losses = kernel(y_pred, targets, reduction="none")
+            return losses.reshape(len(losses), -1).sum(1) if options.get("reduction") == "batchmean" else losses, None
+
+        def mean(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, int]:
+            return kernel(y_pred, match_targets(y_true, y_pred), reduction="mean"), y_pred.numel()
+
+        if self.function in _REGRESSIONS:
+            return BoundLoss(replace(info, regressed=True), values, mean)
+        if self.function in _BINARY:
+            info = as_binary(settle_kind(info, y_pred, self.function is not F.binary_cross_entropy, self.name))
+            fused = None if self.function is F.multilabel_soft_margin_loss else mean
+            return BoundLoss(info, values, fused, partial(check_binary_targets, who=self.name))
+        if self.function is F.kl_div:
+            info = self._expect_log_probabilities(info)
+        return BoundLoss(as_margins(info) if self.function is F.soft_margin_loss else info, values)
+
+    def _bind_classes(self, kernel: partial[Tensor], y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        dense = self.function is F.cross_entropy and meets(y_true.shape, y_pred.shape)
+        axes = one_hot_axes(y_true.reshape(y_pred.shape)) if dense else label_axes(y_true, y_pred)
+        axis = self.axis
+        if axis is None and len(axes) != 1 and y_pred.ndim > 2 and (dense or axes):
+            if info.features_last:
+                raise ValueError(
+                    f"{self.name} reads classes along axis 1, but {info.subject}, of shape {tuple(y_pred.shape)}, has "
+                    "a linear layer's outputs along its last axis. Pass kt.losses.TorchLoss(loss, axis=1) or axis=-1."
+                )
+            axis = 1
+        axis = settle_class_axis(y_true, y_pred, info, axis, self.name, sparse=not dense)
+        if self.function is F.cross_entropy:
+            info = settle_kind(info, y_pred, True, self.name)
+        elif self.function is F.nll_loss:
+            info = self._expect_log_probabilities(info)
+        info = replace(info, activation="softmax", class_axis=axis)
+        weights = kernel.keywords.get("weight")
+        if weights is not None and weights.shape != (y_pred.shape[axis],):
+            raise ValueError(
+                f"{self.name} has {weights.numel()} class weights, but {info.subject} has {y_pred.shape[axis]} classes."
+            )
+        if self.function is F.multi_margin_loss:
+            return bind_labels(kernel, y_true, y_pred, info, axis)
+        if not dense:
+            info = replace(info, ignore_class=self.options.get("ignore_index", -100))
+            return bind_labels(kernel, y_true, y_pred, info, axis, weights)
+
+        def values(y_true: Tensor, y_pred: Tensor) -> Values:
+            scores, targets = (torch.movedim(side, axis, 1) for side in (y_pred, match_targets(y_true, y_pred)))
+            return kernel(scores, targets, reduction="none"), None
+
+        return BoundLoss(info, values)
+
+    def _expect_log_probabilities(self, info: OutputInfo) -> OutputInfo:
+        if info.kind in ("probabilities", "logits"):
+            warnings.warn(
+                f"{self.name} expects log-probabilities, but {info.subject} holds {info.kind} from {info.operation}. "
+                "End the module with nn.LogSoftmax, or use one of the cross-entropies.",
+                stacklevel=2,
+            )
+        return replace(info, kind="log_probabilities")

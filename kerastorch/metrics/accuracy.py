@@ -1,0 +1,223 @@
+"""How often the output picks the target."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from kerastorch.losses.crossentropy import classification_family
+from kerastorch.losses.loss import BoundLoss, Values
+from kerastorch.losses.outputs import FromLogits, OutputInfo
+from kerastorch.losses.shapes import check_binary_targets, match_labels, match_targets, settle_class_axis
+from kerastorch.metrics.decisions import Table, above, is_raw, settle_labels, settle_scale
+from kerastorch.metrics.means import MeanOfFormula
+from kerastorch.metrics.metric import Update
+
+
+class Accuracy(MeanOfFormula):
+    """How often the output equals the target. Scores, which never would, are read as for `"accuracy"`.
+
+    >>> kt.metrics.Accuracy()([1, 2, 3, 4], [1, 2, 3, 0])
+    tensor(0.7500)
+    """
+
+    _direction = "up"
+
+    def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
+        super().__init__(name, dtype)
+
+    def bind_values(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        if info.kind != "unclear":
+            return AutomaticAccuracy(self.name).bind_values(y_true, y_pred, info)
+        return BoundLoss(info, lambda y_true, y_pred: (match_targets(y_true, y_pred) == y_pred, None))
+
+
+class AutomaticAccuracy(MeanOfFormula):
+    """What the name `"accuracy"` stands for: the binary, sparse or categorical one, by the shapes and the loss."""
+
+    _direction = "up"
+
+    def __init__(self, name: str = "accuracy", dtype: Any = None) -> None:
+        super().__init__(name, dtype)
+
+    def bind_values(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        kinds = {"binary": BinaryAccuracy, "sparse": SparseCategoricalAccuracy, "categorical": CategoricalAccuracy}
+        return kinds[classification_family(y_true, y_pred, info)](self.name).bind_values(y_true, y_pred, info)
+
+
+class BinaryAccuracy(MeanOfFormula):
+    """How often an output's probability is on the target's side of `threshold`.
+
+    With `class_names`, there is a result for each column.
+
+    >>> metric = kt.metrics.BinaryAccuracy(class_names=["hat", "beard"])
+    >>> metric.update_state([[1, 0], [1, 1]], [[0.9, 0.2], [0.7, 0.4]])
+    >>> metric.logs()
+    {'binary_accuracy_hat': tensor(1.), 'binary_accuracy_beard': tensor(0.5000)}
+    """
+
+    _direction = "up"
+
+    def __init__(
+        self,
+        name: str = "binary_accuracy",
+        dtype: Any = None,
+        threshold: float = 0.5,
+        *,
+        from_logits: FromLogits = None,
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(name, dtype)
+        self.threshold, self.from_logits, self.class_names = threshold, from_logits, class_names
+
+    def bind_values(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        match_targets(y_true, y_pred)
+        if is_raw(self.threshold):
+            info = replace(info, kind="unclear")
+        else:
+            info = settle_scale(y_true, y_pred, info, self.from_logits, self.name)
+        positive = above(info, self.threshold)
+        return BoundLoss(
+            info,
+            lambda y_true, y_pred: (positive(y_pred) == (match_targets(y_true, y_pred) > 0.5), None),
+            check_targets=lambda y_true: check_binary_targets(y_true, self.name, lowest=-1),
+        )
+
+    def formula(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> Update:
+        if self.class_names is None:
+            return super().formula(y_true, y_pred, info)
+        hits, table = self.bind_values(y_true, y_pred, info).values, Table.settle(y_true, y_pred, info, self.name)
+        classes = table.columns(y_pred).shape[1]
+        self._check_class_names(classes)
+        for variable in (self.total, self.count):
+            self._resize(variable, (classes,))
+
+        def update(y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> None:
+            right, weights = table.columns(hits(y_true, y_pred)[0]), table.truth(y_true, y_pred, weights)[1]
+            self.total.add_((right if weights is None else right * weights).sum(0))
+            self.count.add_(len(right) if weights is None else weights.sum(0))
+
+        return update
+
+
+class SparseCategoricalAccuracy(MeanOfFormula):
+    """How often the class with the highest score is the integer label."""
+
+    _direction = "up"
+
+    def __init__(
+        self, name: str = "sparse_categorical_accuracy", dtype: Any = None, *, axis: int | None = None
+    ) -> None:
+        super().__init__(name, dtype)
+        self.axis = axis
+
+    def hits(self, labels: Tensor, y_pred: Tensor, axis: int) -> Tensor:
+        return y_pred.argmax(axis) == labels
+
+    def bind_values(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        axis = settle_labels(y_true, y_pred, info, self.axis, self.name)
+
+        def values(y_true: Tensor, y_pred: Tensor) -> Values:
+            labels = match_labels(y_true, y_pred, axis)
+            if info.ignore_class is None:
+                return self.hits(labels, y_pred, axis), None
+            kept = labels != info.ignore_class
+            return self.hits(labels * kept, y_pred, axis), kept
+
+        return BoundLoss(info, values)
+
+
+class CategoricalAccuracy(SparseCategoricalAccuracy):
+    """How often the class with the highest score is that of a one-hot target."""
+
+    def __init__(self, name: str = "categorical_accuracy", dtype: Any = None, *, axis: int | None = None) -> None:
+        super().__init__(name, dtype, axis=axis)
+
+    def bind_values(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        match_targets(y_true, y_pred)
+        axis = settle_class_axis(y_true, y_pred, info, self.axis, self.name, sparse=False)
+        return BoundLoss(
+            info, lambda y_true, y_pred: (self.hits(match_targets(y_true, y_pred).argmax(axis), y_pred, axis), None)
+        )
+
+
+class TopKCategoricalAccuracy(CategoricalAccuracy):
+    """How often the class of a one-hot target is among the `k` with the highest scores."""
+
+    def __init__(
+        self, k: int = 5, name: str = "top_k_categorical_accuracy", dtype: Any = None, *, axis: int | None = None
+    ) -> None:
+        super().__init__(name, dtype, axis=axis)
+        self.k = positive_integer("k", k)
+
+    def hits(self, labels: Tensor, y_pred: Tensor, axis: int) -> Tensor:
+        return _in_top_k(labels, y_pred, axis, self.k)
+
+
+class SparseTopKCategoricalAccuracy(SparseCategoricalAccuracy):
+    """How often the integer label is among the `k` classes with the highest scores.
+
+    With `from_sorted_ids`, the output lists classes, best first, in place of scores.
+    """
+
+    def __init__(
+        self,
+        k: int = 5,
+        name: str = "sparse_top_k_categorical_accuracy",
+        dtype: Any = None,
+        from_sorted_ids: bool = False,
+        *,
+        axis: int | None = None,
+    ) -> None:
+        super().__init__(name, dtype, axis=axis)
+        self.k, self.from_sorted_ids = positive_integer("k", k), from_sorted_ids
+
+    def hits(self, labels: Tensor, y_pred: Tensor, axis: int) -> Tensor:
+        return _in_top_k(labels, y_pred, axis, self.k)
+
+    def bind_values(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> BoundLoss:
+        if not self.from_sorted_ids:
+            return super().bind_values(y_true, y_pred, info)
+
+        def values(y_true: Tensor, y_pred: Tensor) -> Values:
+            return (y_pred[..., : self.k].long() == match_labels(y_true, y_pred, -1)[..., None]).any(-1), None
+
+        return BoundLoss(info, values)
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < 1:
+        raise ValueError(f"{name} must be a whole number, at least 1, but it is {value!r}.")
+    return int(value)
+
+
+def _in_top_k(labels: Tensor, y_pred: Tensor, axis: int, k: int) -> Tensor:
+    """A tie counts for the label, as in Keras. Counting the classes that it beats needs no sort, and NaN beats none."""
+    own = y_pred.gather(axis, labels.unsqueeze(axis))
+    return (y_pred <= own).sum(axis) > max(y_pred.shape[axis] - k, 0)
+
+
+def binary_accuracy(y_true: Any, y_pred: Any, threshold: float = 0.5) -> Tensor:
+    """1 for each hit of `BinaryAccuracy`, and 0 for each miss."""
+    return BinaryAccuracy(threshold=threshold).unreduced(y_true, y_pred)
+
+
+def categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
+    """1 for each hit of `CategoricalAccuracy`, and 0 for each miss."""
+    return CategoricalAccuracy().unreduced(y_true, y_pred)
+
+
+def sparse_categorical_accuracy(y_true: Any, y_pred: Any) -> Tensor:
+    """1 for each hit of `SparseCategoricalAccuracy`, and 0 for each miss."""
+    return SparseCategoricalAccuracy().unreduced(y_true, y_pred)
+
+
+def top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5) -> Tensor:
+    """1 for each hit of `TopKCategoricalAccuracy`, and 0 for each miss."""
+    return TopKCategoricalAccuracy(k).unreduced(y_true, y_pred)
+
+
+def sparse_top_k_categorical_accuracy(y_true: Any, y_pred: Any, k: int = 5, from_sorted_ids: bool = False) -> Tensor:
+    """1 for each hit of `SparseTopKCategoricalAccuracy`, and 0 for each miss."""
+    return SparseTopKCategoricalAccuracy(k, from_sorted_ids=from_sorted_ids).unreduced(y_true, y_pred)

@@ -1,0 +1,112 @@
+"""scikit-learn's scoring functions as metrics."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerastorch.losses.crossentropy import classification_family
+from kerastorch.losses.function_loss import name_of, package_of, parameters_of
+from kerastorch.losses.outputs import OutputInfo, to_probabilities
+from kerastorch.losses.shapes import (
+    match_labels,
+    match_targets,
+    match_weights,
+    meets,
+    require_tensors,
+    settle_class_axis,
+)
+from kerastorch.metrics.decisions import above, settle_scale
+from kerastorch.metrics.means import cannot_weigh
+from kerastorch.metrics.metric import Update
+from kerastorch.metrics.whole_epoch import KeptRows, join
+
+
+class ScikitLearnMetric(KeptRows):
+    """One of `sklearn.metrics`'s functions, given the labels, probabilities or values that it expects.
+
+    >>> from sklearn.metrics import roc_auc_score
+    >>> kt.metrics.get(roc_auc_score)([0, 0, 1, 1], [0.1, 0.6, 0.4, 0.9])
+    tensor(0.7500)
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str | None = None) -> None:
+        super().__init__(name or name_of(function))
+        self.function, own_name = function, name_of(function)
+        parameters = list(parameters_of(function))
+        if len(parameters) < 2 or parameters[0] in ("estimator", "X"):
+            raise TypeError(f"Pass a scoring function of (y_true, y_pred), such as f1_score, not {function!r}.")
+        self._takes_weights = "sample_weight" in parameters
+        if "regression" in package_of(function) or parameters[1] == "pred_decision":
+            self._expects = "values"
+        else:
+            scored = "score" in parameters[1] or "prob" in parameters[1] or "log_loss" in own_name
+            self._expects = "probabilities" if scored else "labels"
+        better = own_name.endswith(("_score", "corrcoef")) and "loss" not in own_name.removeprefix("d2_log_loss")
+        self._direction = "up" if better else "down" if own_name.endswith(("loss", "error", "deviance")) else None
+
+    def settle(self, y_true: Any, y_pred: Any, info: OutputInfo) -> Update:
+        require_tensors(y_true, y_pred, info, self.name)
+        convert = self._bind_conversion(y_true, y_pred, info)
+
+        def update(y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> None:
+            if weights is not None and not self._takes_weights:
+                raise cannot_weigh(self.name)
+            y_true, y_pred, tabular = convert(y_true, y_pred)
+            positions = y_true[..., 0] if tabular else y_true
+            kept = (
+                torch.ones_like(positions, dtype=torch.bool)
+                if info.ignore_class is None
+                else positions != info.ignore_class
+            )
+            weights = None if weights is None else match_weights(weights, positions)[kept]
+            self._keep((y_true[kept], y_pred[kept], weights), "cpu")
+
+        return update
+
+    def _bind_conversion(
+        self, y_true: Tensor, y_pred: Tensor, info: OutputInfo
+    ) -> Callable[..., tuple[Tensor, Tensor, bool]]:
+        """The function that gives targets, predictions, and whether the targets' last axis holds columns."""
+        same_shape = meets(y_true.shape, y_pred.shape)
+        hard = info.kind == "unclear" and self._expects == "labels" and not y_pred.frac().any()
+        if same_shape and (self._expects == "values" or hard):
+            transform: Callable[[Tensor], Tensor] = torch.detach
+        elif (family := classification_family(y_true, y_pred, info)) == "binary":
+            info = settle_scale(y_true, y_pred, info, None, self.name)
+            transform = above(info, 0.5) if self._expects == "labels" else to_probabilities(info)
+        else:
+            return self._bind_classes(y_true, y_pred, info, sparse=family == "sparse")
+        tabular = y_pred.ndim == 2 and y_pred.shape[1] > 1
+
+        def convert(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, bool]:
+            y_true, y_pred = match_targets(y_true, y_pred), transform(y_pred)
+            if self._expects == "labels":
+                y_true, y_pred = y_true.round().long(), y_pred.long()
+            return y_true, y_pred, tabular
+
+        return convert
+
+    def _bind_classes(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo, sparse: bool) -> Callable[..., Any]:
+        axis = settle_class_axis(y_true, y_pred, info, None, self.name, sparse=sparse)
+        if self._expects == "probabilities":
+            info = settle_scale(y_true, y_pred, replace(info, class_axis=axis), None, self.name)
+        probabilities = to_probabilities(info) if self._expects == "probabilities" else torch.detach
+
+        def convert(y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, bool]:
+            labels = match_labels(y_true, y_pred, axis) if sparse else match_targets(y_true, y_pred).argmax(axis)
+            if self._expects == "labels":
+                return labels, y_pred.argmax(axis), False
+            scores = probabilities(y_pred).movedim(axis, -1)
+            return labels, scores[..., 1] if scores.shape[-1] == 2 else scores, False
+
+        return convert
+
+    def result(self) -> Any:
+        if not self._batches:
+            return 0.0
+        y_true, y_pred, weights = join(self._batches)
+        options = {} if weights is None else {"sample_weight": weights.numpy()}
+        return self.function(y_true.numpy(), y_pred.numpy(), **options)
