@@ -1,5 +1,37 @@
 """Keras's training interface for any PyTorch module."""
 
-from kerastorch import optimizers, utils
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["optimizers", "utils"]
+from kerastorch import callbacks, losses, metrics, optimizers, regularizers, utils
+from kerastorch.loading import load_model
+from kerastorch.model import Model
+
+if TYPE_CHECKING:
+    from kerastorch import wrappers
+    from kerastorch.porting import from_keras, keras_init, model_from_json
+
+__version__ = "0.1.0"
+__all__ = [
+    "Model",
+    "callbacks",
+    "from_keras",
+    "keras_init",
+    "load_model",
+    "losses",
+    "metrics",
+    "model_from_json",
+    "optimizers",
+    "regularizers",
+    "utils",
+    "wrappers",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, to keep `import kerastorch` quick.
+    if name == "wrappers":
+        return importlib.import_module("kerastorch.wrappers")
+    if name in __all__:
+        return getattr(importlib.import_module("kerastorch.porting"), name)
+    raise AttributeError(f"module 'kerastorch' has no attribute {name!r}")

@@ -26,6 +26,11 @@ def submodules(module: nn.Module) -> list[nn.Module]:
     return found
 
 
+def is_view(tensor: Tensor) -> bool:
+    """Whether autograd treats the tensor as a view of another."""
+    return tensor._is_view()
+
+
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or the module itself."""
     return module._modules.get("_orig_mod", module)  # type: ignore[return-value]

@@ -15,8 +15,9 @@ from kerastorch.analysis.learning_rate import LearningRateSweep
 from kerastorch.analysis.summary import count_params, summarize
 from kerastorch.callbacks import CallbackList, History
 from kerastorch.callbacks.learning_rate_finder import find_learning_rate
+from kerastorch.devices.choice import choose_strategy
 from kerastorch.devices.placement import DeviceLike, map_tensors
-from kerastorch.devices.strategy import Strategy, choose_strategy
+from kerastorch.devices.strategy import Strategy
 from kerastorch.engine import jobs
 from kerastorch.engine.compilation import compile_arguments, compile_config
 from kerastorch.engine.loop import Progress
@@ -124,7 +125,11 @@ class Model(Steps):
             hooks = stack.enter_context(closing(CallbackList(callbacks, True, verbose != 0, self, **params)))
             validate = None
             if held_out is not None:
-                options |= {"batch_size": validation_batch_size or batch_size, "steps": validation_steps, "shuffle": False}
+                options |= {
+                    "batch_size": validation_batch_size or batch_size,
+                    "steps": validation_steps,
+                    "shuffle": False,
+                }
                 options["loader_options"] = data.validation_options(loader_options)
                 validation = stack.enter_context(jobs.opened(self, Purpose.EVALUATE, held_out, **options))
                 validate = partial(jobs.evaluate, *validation, hooks, validation_steps)
@@ -158,7 +163,7 @@ class Model(Steps):
             jobs.opened(self, Purpose.EVALUATE, (x, y, sample_weight), **options) as (phase, stream),
             self._callbacks(callbacks, verbose, steps or stream.steps) as hooks,
         ):
-            progress = Progress(lambda: self.strategy.any(self.stop_evaluating))
+            progress = Progress(lambda: self.strategy.poll(self.stop_evaluating))
             return self._results(jobs.evaluate(phase, stream, hooks, steps, progress), return_dict)
 
     def predict(
@@ -197,7 +202,7 @@ class Model(Steps):
         options: dict[str, Any] = {"batch_size": batch_size, "steps": steps, "loader_options": loader_options}
         with jobs.opened(self, Purpose.PREDICT, (x, None, None), **options) as (_, stream):
             for batch in islice(stream.batches(), steps):
-                yield jobs.predict_batch(self, batch, self._activation(activation))
+                yield jobs.predict_batch(self, batch, self._activation(activation), stream.shard)
 
     def train_on_batch(
         self,

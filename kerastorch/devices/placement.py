@@ -1,5 +1,6 @@
 """Choosing devices, and moving batches to them."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -96,4 +97,21 @@ class Placement:
     def _move(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if tensor.dtype is dtype and tensor.device == self.device:
             return tensor
-        return tensor.to(self.device, dtype, non_blocking=self.device.type == "cuda")
+        if self.device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+            tensor = _upload(tensor, self.device)
+        return tensor.to(self.device, dtype)
+
+
+def _upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy through pinned memory on a stream of its own. The host runs ahead, so this overlaps the previous step."""
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
+    with torch.cuda.stream(copying):
+        moved = tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)
+    return moved
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

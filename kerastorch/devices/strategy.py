@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from kerastorch._torch import run_backward
-from kerastorch.devices.placement import DeviceLike, resolve_devices
-from kerastorch.utils.errors import unknown
 
 T = TypeVar("T")
 
@@ -30,20 +28,20 @@ class Strategy:
         """Replicate or shard a built module, if that is not done yet, and return what runs its forward pass."""
         return module
 
-    def begin_step(self, rows: int) -> None:
-        """Learn how many of the batch's rows this process holds."""
+    def whole(self, parameter: Tensor) -> Tensor:
+        """A parameter as a penalty needs it, whether or not it is sharded."""
+        return parameter
 
-    def balance(self, value: Tensor, count: Tensor | int) -> Tensor:
-        """Rescale a mean over `count` local items, so that reducing by rows gives the mean over all items."""
-        return value
-
-    def backward(self, loss: Tensor, inputs: Sequence[Tensor] | None, retain_graph: bool) -> None:
-        """Fill `.grad` of `inputs`, or of every leaf."""
+    def backward(self, loss: Tensor, parameters: Sequence[Tensor], inputs: Any, retain_graph: bool) -> None:
+        """Fill `.grad` of `inputs`, or with None of every leaf. `parameters` are those about to be updated."""
         run_backward(loss, inputs, retain_graph)
 
     def gradients(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
         """The parameters' gradients over the whole batch."""
         return [parameter.grad for parameter in parameters]
+
+    def after_update(self) -> None:
+        """Get ready for the rest of the step."""
 
     def module_state(self, module: nn.Module) -> dict[str, Any]:
         """The module's whole state. Every process must call this."""
@@ -57,16 +55,13 @@ class Strategy:
         """Whether the flag is set on any process."""
         return flag
 
+    def poll(self, flag: bool) -> bool:
+        """As `any`, once after each step. The answer may come some steps late, but at the same step everywhere."""
+        return flag
+
     def gather(self, value: T) -> list[T]:
         """Each process's value, in rank order."""
         return [value]
 
     def barrier(self) -> None:
         """Wait for the other processes."""
-
-
-def choose_strategy(name: str, device: DeviceLike | Sequence[DeviceLike], module: nn.Module) -> Strategy:
-    """The strategy for `Model(module, device, strategy=name)`."""
-    if name not in ("auto", "fsdp"):
-        raise unknown("strategy", name, ("auto", "fsdp"))
-    return Strategy(resolve_devices(device, module)[0])

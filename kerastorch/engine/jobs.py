@@ -14,10 +14,11 @@ from kerastorch._torch import submodules, tree_leaves
 from kerastorch.devices.placement import Placement
 from kerastorch.engine.loop import Progress, run_batches
 from kerastorch.engine.modes import Modes
-from kerastorch.engine.probe import with_settled_integers
 from kerastorch.engine.phase import Batch, Phase
 from kerastorch.engine.predictions import Predictions
+from kerastorch.engine.probe import with_settled_integers
 from kerastorch.engine.runtime import Purpose
+from kerastorch.engine.shared import new_phase
 from kerastorch.utils.randomness import preserved_random_state
 
 _DATA_PURPOSES = {Purpose.FIT: "fit", Purpose.EVALUATE: "evaluate", Purpose.PREDICT: "predict"}
@@ -36,11 +37,12 @@ def opened(
         if purpose is Purpose.PREDICT:
             phase = cached_phase(model, purpose, first)
         else:
-            phase = Phase(model, purpose, class_weight)
+            phase = new_phase(model, purpose, class_weight)
             phase.prepare(first, stream.targets)
         if purpose is Purpose.FIT:
             stream.join_single_row = phase.refuses_single_row
-        yield phase, stream
+        with phase.job(is_fit=purpose is Purpose.FIT):
+            yield phase, stream
     finally:
         stream.close()
 
@@ -86,10 +88,10 @@ def predict(
     model.stop_predicting = False
     predictions = Predictions(activation)
     callbacks.on_predict_begin()
-    progress = Progress(lambda: phase.runtime.strategy.any(model.stop_predicting))
+    progress = Progress(lambda: phase.runtime.strategy.poll(model.stop_predicting))
     run_batches(phase, islice(stream.batches(), steps), callbacks, progress, predictions)
     callbacks.on_predict_end()
-    return predictions.result()
+    return predictions.result(stream.shard)
 
 
 def score_batch(
@@ -101,8 +103,8 @@ def score_batch(
         phase.class_weights = None if class_weight is None else data.ClassWeights(class_weight)
         with phase.borrowed_metrics():
             phase.reset()
-            with phase.active():
-                phase(batch)
+            with phase.job(), phase.active():
+                phase(phase.share(batch))
             return phase.tally.read(merged=True)
 
 
@@ -112,13 +114,16 @@ def is_one_batch(x: Any, batch_size: int | None) -> bool:
     return 0 < rows <= (32 if batch_size is None else batch_size)
 
 
-def predict_batch(model: Any, batch: Any, activation: Callable[[Any], Any] | None) -> Any:
+def predict_batch(
+    model: Any, batch: Any, activation: Callable[[Any], Any] | None, shard: data.Shard | None = None
+) -> Any:
     """The outputs for one batch, as NumPy."""
     with aside(model):
-        phase, predictions = cached_phase(model, Purpose.PREDICT, batch), Predictions(activation)
+        example = batch.batch if type(batch) is data.Filler else batch
+        phase, predictions = cached_phase(model, Purpose.PREDICT, example), Predictions(activation)
         with phase.active():
             predictions.add(phase(batch), phase.tally.rows)
-        return predictions.result()
+        return predictions.result(shard)
 
 
 def call(model: Any, inputs: tuple[Any, ...], keywords: dict[str, Any], training: bool | None) -> Any:
@@ -165,7 +170,7 @@ def cached_phase(model: Any, purpose: Purpose, batch: Any) -> Phase:
     key = _describe(batch), submodules(runtime.module)
     known_key, phase = runtime.cache.get(purpose, (None, None))
     if key != known_key or phase in runtime.open_phases or not phase.placement.still_fits():
-        phase = Phase(model, purpose)
+        phase = new_phase(model, purpose)
         phase.prepare(batch)
         runtime.cache[purpose] = key, phase
     return phase

@@ -82,7 +82,7 @@ class Tally:
         _accumulate(sums, self._entries.values())
         if merged and self.strategy.size > 1:
             return self._read_merged(sums)
-        return _logs(sums, self.metrics)
+        return _logs(sums, self.metrics, running=not merged)
 
     def read_loss(self) -> float:
         """The loss alone, without computing the metrics."""
@@ -128,14 +128,14 @@ class Tally:
         return logs
 
 
-def _logs(sums: Mapping[str, list[Any]], metrics: Mapping[str, Metric]) -> dict[str, float]:
+def _logs(sums: Mapping[str, list[Any]], metrics: Mapping[str, Metric], running: bool = False) -> dict[str, float]:
     means = {name: total / count if count else 0.0 for name, (total, count, _) in sums.items()}
     weights = {name: weight for name, (_, _, weight) in sums.items() if weight is not None}
     logs = {"loss": sum(weight * means[name] for name, weight in weights.items())} if weights else {}
     logs |= {"loss": means["loss"]} if "loss" in means else {}
     logs |= {name: means[name] for name in weights if not name.startswith("_")}
     for key, metric in metrics.items():
-        logs |= {key + name.removeprefix(metric.name): float(value) for name, value in metric.logs().items()}
+        logs |= {name: float(value) for name, value in metric.logs(key, running=running).items()}
     return logs | {name: means[name] for name in sorted(means.keys() - weights.keys())}
 
 

@@ -5,6 +5,7 @@ import fnmatch
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from kerastorch import losses, metrics, regularizers
@@ -39,6 +40,13 @@ class MetricTerm(NamedTuple):
     metric: Metric
     update: Callable[[Any, Any, Any], Any]
     route: Route
+
+
+def update_metrics(terms: list[MetricTerm], y: Any, y_pred: Any, weight: Any) -> None:
+    """Add one batch to each metric."""
+    with torch.no_grad():
+        for _, _, update, route in terms:
+            update(*route.select(y, y_pred, weight))
 
 
 class Objective:
@@ -122,15 +130,15 @@ class Plan:
                 parts = [(f"{prefix}{key}_loss", *term) for key, term in loss.terms.items()]
             else:
                 parts = [(f"{prefix or loss.name + '_'}loss" if len(outputs) > 1 else "_loss", loss, 1.0)]
-            info = losses.describe_output(prediction, name)
+            info, infos = losses.describe_output(prediction, name), []
             for key, part, scale in parts:
                 bound = part.settle(target, prediction, info)
-                bound.check_targets(target)
-                info = self._infos[name] = bound.info
-                if info.class_axis is not None:
-                    self._objective.class_axis = info.class_axis
+                infos.append(bound.info)
                 key = _unique(key, [term.name for term in terms])
                 terms.append(LossTerm(key, scale * float(scales.get(name, 1.0)), bound, route))
+            info = self._infos[name] = losses.combine_infos(infos)
+            if info.class_axis is not None:
+                self._objective.class_axis = info.class_axis
         self._objective.directions |= dict.fromkeys((term.name for term in terms), "down")
         self.losses = terms
         return terms

@@ -1,7 +1,7 @@
 """One use of a model (training, evaluation or prediction): planned on its first batch, then run batch by batch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from kerastorch.data import ClassWeights, count_rows
 from kerastorch.devices.placement import Placement
-from kerastorch.engine import fast
-from kerastorch.engine.logs import Tally, snapshot
+from kerastorch.engine.fast.path import Path
+from kerastorch.engine.logs import Tally
 from kerastorch.engine.modes import Modes
-from kerastorch.engine.objective import MetricTerm, Plan
+from kerastorch.engine.objective import MetricTerm, Plan, update_metrics
 from kerastorch.engine.planning import settle
 from kerastorch.engine.probe import undone
 from kerastorch.engine.runtime import Purpose
@@ -27,6 +27,8 @@ Batch = tuple[Any, Any, Any]
 class Phase:
     """Takes a raw batch through preparation, placement and the step, and keeps the tally."""
 
+    balance: Callable[..., Tensor] | None = None  # reweighs a loss term, where processes share the batch
+
     def __init__(self, model: "Steps", purpose: Purpose, class_weight: Mapping[int, float] | None = None) -> None:
         self.model = model
         self.purpose = purpose
@@ -36,6 +38,7 @@ class Phase:
         self.tally = Tally(runtime.strategy)
         self.loss: Tensor | None = None  # what the compiled loss last returned
         self.refuses_single_row = False  # whether a BatchNorm would have one value a channel
+        self.observed = False  # whether a user's code runs between batches
         self.custom_step = model._overrides(f"{purpose}_step")
         self.built_in = not self.custom_step and not model._overrides("compute_loss", "compute_metrics")
         self.penalties = runtime.objective.penalties(runtime.module)
@@ -43,7 +46,7 @@ class Phase:
             m.regularization_loss for m in runtime.module.modules() if hasattr(m, "regularization_loss")
         ]
         self.measure: Callable[[list[MetricTerm], Any, Any, Any], None] = update_metrics
-        self.path = fast.Path(self)
+        self.path = Path(self)
         self.step = getattr(model, f"{purpose}_step")
         self.class_weights = None if class_weight is None else ClassWeights(class_weight)
         self.set_modes = Modes.train if purpose is Purpose.FIT else Modes.infer
@@ -58,15 +61,24 @@ class Phase:
         if not self.runtime.build(batch[0]):
             raise ValueError("A lazy layer got no input from the first batch. Call it once before training.")
         self.placement = Placement(self.runtime.module, self.runtime.strategy.device)
+        self.penalties = self.runtime.objective.penalties(self.runtime.module)  # Sharding replaces the parameters.
         self.tally.rows = _rows(batch)
-        with self.borrowed_metrics():
-            settle(self, batch)
+        settle(self, batch)
         self.tally.reset(())
         if all_targets is not None and self.built_in and not self.model._overrides("prepare_batch", "prepare_outputs"):
             self.plan.check_targets(all_targets)
             self._check_each_batch = False
         if not self.custom_step:
             self.tally.metrics |= {metric.name: metric for metric in self.model._own_metrics()}
+        self.path.choose(self.placement(*self._weigh(*batch)))
+
+    def job(self, is_fit: bool = False) -> AbstractContextManager[None]:
+        """The context of a whole call that every process makes."""
+        return nullcontext()
+
+    def share(self, batch: Batch) -> Any:
+        """This process's part of a batch that was passed whole."""
+        return batch
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -77,7 +89,8 @@ class Phase:
             self.set_modes(modes)
             self.runtime.open_phases.append(self)
             stack.callback(self.runtime.open_phases.pop)
-            stack.enter_context(self.path.active())
+            self.path.refresh()
+            self.runtime.last_path = self.path
             yield
 
     def refresh(self) -> None:
@@ -99,8 +112,7 @@ class Phase:
         if self._check_each_batch and self.built_in:
             self._check_targets(batch[1])
         runtime.last_batch = batch = self.placement(*batch)
-        self.tally.rows = rows = _rows(batch)
-        runtime.strategy.begin_step(rows)
+        self.tally.rows = _rows(batch)
         try:
             entries, outputs = self.path.run(batch)
         except (IndexError, RuntimeError):
@@ -137,36 +149,15 @@ class Phase:
         if self.class_weights is None:
             return x, y, weight
         if weight is not None:
-            raise ValueError("Both class_weight and sample weights were given. Multiply them, and pass only the latter.")
+            raise ValueError(
+                "Both class_weight and sample weights were given. Multiply them, and pass only the latter."
+            )
         axis = self.runtime.objective.class_axis
         return x, y, self.class_weights(y, -1 if axis is None else axis)
 
     def _check_targets(self, y: Any) -> None:
         if self.built_in and y is not None and not self.model._overrides("prepare_outputs"):
             self.plan.check_targets(y)
-
-    @contextmanager
-    def borrowed_metrics(self) -> Iterator[None]:
-        """Metric objects are shared, so a phase that a batch callback opens hands them back as it found them."""
-        outer = self.runtime.open_phases
-        if not outer or self.purpose is Purpose.PREDICT:
-            yield
-            return
-        outer[-1].tally.state_dict()
-        metrics = [*self.model.metrics, *outer[-1].tally.metrics.values()]
-        states = [snapshot(metric.state_dict()) for metric in metrics]
-        try:
-            yield
-        finally:
-            for metric, state in zip(metrics, states, strict=True):
-                metric.load_state_dict(state)
-
-
-def update_metrics(terms: list[MetricTerm], y: Any, y_pred: Any, weight: Any) -> None:
-    """Add one batch to each metric."""
-    with torch.no_grad():
-        for _, _, update, route in terms:
-            update(*route.select(y, y_pred, weight))
 
 
 def _rows(batch: Batch) -> int:

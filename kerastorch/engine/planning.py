@@ -77,7 +77,6 @@ def _trial(phase: "Phase") -> Iterator[None]:
             if isinstance(norm, BatchNormBase) and (norm.training or norm.running_mean is None):
                 hooks.enter_context(norm.register_forward_pre_hook(watch_norm))
         phase.measure = lambda *_: None
-        runtime.strategy.begin_step(phase.tally.rows)
         try:
             yield
         finally:

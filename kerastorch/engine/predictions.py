@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kerastorch._torch import tree_map
+from kerastorch.data import Shard
 from kerastorch.utils.errors import unknown
 
 
@@ -67,9 +68,12 @@ class Predictions:
         self.batches.append(to_numpy(self._activation(outputs) if self._activation else outputs))
         self.rows.append(rows)
 
-    def result(self) -> Any:
-        """All rows in order, in the structure that the module returns."""
-        return _join(self.batches, self.rows)
+    def result(self, shard: Shard | None = None) -> Any:
+        """All rows in order, from every process that shared the batches, in the structure that the module returns."""
+        if shard is None or shard.size == 1:
+            return _join(self.batches, self.rows)
+        by_step = zip(*shard.gather(list(zip(self.batches, self.rows, strict=True))), strict=True)
+        return _join(*zip(*(part for parts in by_step for part in parts if part[1]), strict=True))
 
 
 def _join(parts: Sequence[Any], rows: Sequence[int]) -> Any:

@@ -99,10 +99,11 @@ class Run(Progress):
 
     def should_stop(self) -> bool:  # type: ignore[override]
         self.resumed = False
-        if self.phase.runtime.strategy.any(self.model.stop_training or self._interruption is not None):
-            self._raise_if_interrupted()
-            self.model.stop_training = True
-        return bool(self.model.stop_training)
+        if not self.phase.runtime.strategy.poll(self.model.stop_training or self._interruption is not None):
+            return False
+        self._raise_if_interrupted()
+        self.model.stop_training = True
+        return True
 
     def state_dict(self) -> State:
         """All that a new process needs, beside the model's state, to go on exactly from here."""
@@ -161,7 +162,8 @@ class Run(Progress):
     def _certain_steps(self) -> int:
         """The steps that this fit takes at least. A callback that acts at an epoch's end may stop it there."""
         may_stop = self.last_epoch is None or any(
-            not type(callback).__module__.endswith((".history", ".progbar_logger")) for callback in self.callbacks.callbacks
+            not type(callback).__module__.endswith((".history", ".progbar_logger"))
+            for callback in self.callbacks.callbacks
         )
         epochs = 1 if may_stop else self.last_epoch - self.epoch  # type: ignore[operator]
         return self._earlier_steps + epochs * (self.steps_per_epoch or self.stream.steps or 0)
@@ -210,8 +212,10 @@ class Run(Progress):
         return (self.epoch + 1) % frequency == 0 if isinstance(frequency, int) else self.epoch + 1 in frequency
 
     def _validation_should_stop(self) -> bool:
+        if not self.phase.runtime.strategy.poll(self.model.stop_evaluating or self._interruption is not None):
+            return False
         self._raise_if_interrupted()
-        return self.phase.runtime.strategy.any(self.model.stop_evaluating)
+        return True
 
     def _stopped(self) -> bool:
         self._raise_if_interrupted()

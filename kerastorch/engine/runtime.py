@@ -48,6 +48,7 @@ class Runtime:
         self.open_phases: list[Phase] = []
         self.last_batch: Any = None
         self.last_outputs: Any = None
+        self.last_path: object = None
         self.cache: dict[Any, Any] = {}  # plans and fast paths, until the next compile
         strategy.place(module)
 
@@ -93,7 +94,7 @@ class Runtime:
 
     def invoke(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Call the module, through whatever spreads it over devices."""
-        outputs = self.call(*args, **kwargs)
+        outputs = self.stepping.path.call(args, kwargs) if self.stepping else self.call(*args, **kwargs)
         if self.precision.dtype or type(outputs) is not Tensor or outputs.dtype is not torch.float32:
             outputs = widen(outputs)
         self.last_outputs = outputs
@@ -101,11 +102,11 @@ class Runtime:
 
     def loss(self, phase: "Phase", y: Any, y_pred: Any, weight: Any) -> Tensor:
         """The total loss of a batch. Each term is also reported to the phase's tally."""
-        tally, total = phase.tally, None
-        for name, scale, value, count in self._loss_terms(phase, y, y_pred, weight):
+        tally, total, terms = phase.tally, None, self._loss_terms(phase, y, y_pred, weight)
+        for name, scale, value, count in terms:
             tally.log(name, value, count, scale)
-            if count is not None:
-                value = self.strategy.balance(value, count)
+            if phase.balance and count is not None:
+                value = phase.balance(name, value, count, len(terms))
             value = value if scale == 1.0 else value * scale
             total = value if total is None else total + value
         assert total is not None
@@ -131,7 +132,7 @@ class Runtime:
             for name, scale, bound, route in phase.plan.losses or phase.plan.settle_losses(y, y_pred, weight):
                 terms.append((name, scale, *bound(*route.select(y, y_pred, weight))))
         if phase.penalties or phase.own_penalties:
-            penalties = [penalize(parameter) for penalize, parameter in phase.penalties if parameter.requires_grad]
+            penalties = [penalize(self.strategy.whole(p)) for penalize, p in phase.penalties if p.requires_grad]
             penalties += [penalty for penalize in phase.own_penalties if (penalty := penalize()) is not None]
             if penalties:
                 terms.append(("_penalty", 1.0, sum(penalties[1:], penalties[0]), None))

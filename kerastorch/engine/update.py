@@ -102,8 +102,10 @@ class Updater:
         scaler = self.scalers.get(key or LONE)
         loss = loss if loss.ndim == 0 else loss.mean()
         several = key is not None and len(self.optimizers) > 1
-        self._strategy.backward(loss * scaler.scale if scaler else loss, wanted, retain_graph=several)
-        return self.finish(key, inputs)
+        self._strategy.backward(loss * scaler.scale if scaler else loss, parameters, wanted, retain_graph=several)
+        found = self.finish(key, inputs)
+        self._strategy.after_update()
+        return found
 
     def finish(self, key: str | None, inputs: Sequence[Tensor]) -> list[Tensor | None]:
         """All that follows the backward pass."""

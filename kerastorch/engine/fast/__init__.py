@@ -1,5 +1,1 @@
 """The tuned paths, behind the step's interface."""
-
-from kerastorch.engine.fast.path import Path
-
-__all__ = ["Path"]

@@ -1,0 +1,123 @@
+"""Several processes that each hold a part of every parameter, gradient and slot, through PyTorch's FSDP2."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.tensor import DTensor, Partial
+
+from kerastorch._torch import is_view, tree_map
+from kerastorch.devices.distributed import Distributed
+from kerastorch.devices.strategy import Strategy
+from kerastorch.optimizers.tensors import gathered, sharded_like
+
+BLOCK_PARAMETERS = 1 << 20  # Gathering a smaller block by itself would save little memory.
+
+
+class FullySharded(Distributed):
+    """Large blocks are gathered only while they compute. The rest is whole during a step, for a custom one to use."""
+
+    _root: Any = None
+    _is_custom = False
+
+    def distribute(self, module: nn.Module) -> Callable[..., Any]:
+        if not isinstance(module, FSDPModule):
+            super().agree_on_weights(module, again=True)
+            mesh = init_device_mesh(self.device.type, (self.size,))
+            for unit in (*_blocks(module), module):
+                unit.register_forward_hook(_copy_views)
+                fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        if self._root is not module:
+            self._root = module
+            self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+            for unit in self._units:  # Each loss is scaled by its process's share, so the gradients are summed.
+                unit.set_gradient_divide_factor(1.0)
+                unit.set_force_sum_reduction_for_comms(True)
+            vars(module)["as_forward"] = _call
+            register_fsdp_forward_method(module, "as_forward")
+        if late := [name for name, parameter in module.named_parameters() if not isinstance(parameter, DTensor)]:
+            raise ValueError(f"{late[0]} was added after the module was sharded. Finish the module before compile().")
+        return module
+
+    def agree_on_weights(self, module: nn.Module, again: bool = False) -> None:
+        self.broadcast(list(module.buffers()))
+
+    @contextmanager
+    def stepping(self, is_custom: bool) -> Iterator[None]:
+        self._is_custom = is_custom
+        self._root.set_reshard_after_forward(False, recurse=False)
+        self._root.set_reshard_after_backward(False, recurse=False)
+        try:
+            self._gather_root()
+            yield
+        finally:
+            self._root.set_reshard_after_forward(True, recurse=False)
+            self._root.set_reshard_after_backward(True, recurse=False)
+            for unit in self._units:
+                unit.reshard()
+
+    def _gather_root(self) -> None:
+        self._root.as_forward(lambda: None)
+
+    def whole(self, parameter: Tensor) -> Tensor:
+        return parameter.full_tensor(grad_placements=[Partial()]) if isinstance(parameter, DTensor) else parameter
+
+    def backward(self, loss: Tensor, parameters: Sequence[Tensor], inputs: Any, retain_graph: bool) -> None:
+        share = (self.weight / self.total(self.weight)[0].clamp(min=1e-30)).to(loss.dtype)
+        others = [tensor for tensor in inputs or () if not isinstance(tensor, DTensor)]
+        for tensor in others:
+            tensor.retain_grad()
+        # FSDP reduces the gradients only if the pass goes through an output of its root, and cannot name its inputs.
+        self._root.as_forward(lambda: loss * share).backward(retain_graph=retain_graph)
+        for tensor in others:
+            if tensor.grad is not None and share:
+                tensor.grad /= share
+        self._root.reshard()
+
+    def gradients(self, parameters: Sequence[Tensor]) -> list[Tensor | None]:
+        return Strategy.gradients(self, parameters)
+
+    def after_update(self) -> None:
+        if self._is_custom:
+            self._gather_root()
+
+    def module_state(self, module: nn.Module) -> dict[str, Any]:
+        state = module.state_dict(keep_vars=True)
+        tensors = {id(value): value for value in state.values() if isinstance(value, Tensor)}  # Tied ones stay tied.
+        wholes = {key: gathered(tensor.detach()).cpu() for key, tensor in tensors.items()}
+        return {name: wholes.get(id(value), value) for name, value in state.items()}
+
+    def load_module_state(self, module: nn.Module, state: Mapping[str, Any]) -> None:
+        own = module.state_dict()
+        module.load_state_dict({name: sharded_like(own.get(name), value) for name, value in state.items()})
+
+
+def _call(function: Callable[[], Any]) -> Any:
+    return function()
+
+
+def _copy_views(module: nn.Module, args: Any, outputs: Any) -> Any:
+    """An in-place change to a view would drop the hook that FSDP puts on it, and with it the block's gradients."""
+    if not torch.is_grad_enabled():
+        return outputs
+    return tree_map(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) and is_view(leaf) else leaf, outputs)
+
+
+def _blocks(root: nn.Module) -> list[nn.Module]:
+    """The large items of Sequentials and ModuleLists whose parameters nothing else reaches, innermost first."""
+    uses = Counter(parameter for _, parameter in root.named_parameters(remove_duplicate=False))
+    blocks = []
+    for parent in root.modules():
+        for item in parent if isinstance(parent, nn.Sequential | nn.ModuleList) else ():
+            is_callable = item is not None and type(item).forward is not nn.Module.forward
+            if not is_callable or any(hasattr(layer, "regularization_loss") for layer in item.modules()):
+                continue
+            own = Counter(parameter for _, parameter in item.named_parameters(remove_duplicate=False))
+            if sum(map(Tensor.numel, own)) >= BLOCK_PARAMETERS and all(uses[p] == count for p, count in own.items()):
+                blocks.append(item)
+    return blocks[::-1]

@@ -1,0 +1,100 @@
+"""The weighted mean of every process's gradients.
+
+PyTorch's DistributedDataParallel follows only its own `forward`, and gives every process the same weight. This serves
+any step, and any split of the rows.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+BUCKET_ELEMENTS = 1 << 22
+
+
+class Reduction:
+    """One backward pass. Gradients travel in buckets, last layers first, while the earlier ones are computed."""
+
+    def __init__(self, parameters: Sequence[Tensor], weight: Tensor | float) -> None:
+        self._weight = weight
+        self._buckets: list[list[Tensor]] = []
+        room = 0
+        for parameter in reversed(parameters):
+            if room <= 0:
+                self._buckets.append([])
+                room = BUCKET_ELEMENTS
+            self._buckets[-1].append(parameter)
+            room -= parameter.numel()
+        self._sent: list[tuple[Tensor, Any]] = []
+        self._ready: set[int] = set()
+        self._changed_after_sending = False
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """Send each bucket but the last as soon as it is full. The order is fixed, as the processes must agree."""
+        with ExitStack() as hooks:
+            for bucket in self._buckets[:-1]:
+                for parameter in bucket:
+                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+            yield
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        # Reentrant checkpointing adds to a shared parameter's gradient more than once.
+        self._changed_after_sending |= id(parameter) in self._ready
+        self._ready.add(id(parameter))
+        for bucket in self._buckets[len(self._sent) : -1]:
+            if not all(id(member) in self._ready for member in reversed(bucket)):
+                return
+            self._send(bucket)
+
+    def _send(self, bucket: list[Tensor], notes: Sequence[float] = ()) -> None:
+        parts = [_flatten(parameter) for parameter in bucket]
+        dtype = functools.reduce(torch.promote_types, {part.dtype for part in parts}, torch.float32)
+        flat = torch.cat([*parts, torch.tensor([1.0, *notes], dtype=dtype, device=parts[0].device)])
+        weighted = flat[: len(flat) - len(notes)]
+        if isinstance(self._weight, Tensor) or self._weight:
+            weighted.mul_(self._weight)
+        else:
+            weighted.zero_()
+        self._sent.append((flat, dist.all_reduce(flat, async_op=True)))
+
+    def finish(self) -> None:
+        """Replace each `.grad` by the mean. A parameter that no process used keeps None."""
+        parameters = [parameter for bucket in self._buckets for parameter in bucket]
+        if not parameters:
+            return
+        counts = isinstance(self._weight, Tensor) or bool(self._weight)
+        notes = [self._changed_after_sending, *(counts and parameter.grad is not None for parameter in parameters)]
+        for bucket in self._buckets[len(self._sent) :]:
+            self._send(bucket, notes if bucket is self._buckets[-1] else ())
+        for _, transfer in self._sent:
+            transfer.wait()
+        total, changed, *used = self._sent[-1][0][-len(notes) - 1 :].real.tolist()
+        if changed:
+            self._sent, self._changed_after_sending = [], False
+            self.finish()
+            return
+        means: list[Tensor] = []
+        for bucket, (flat, _) in zip(self._buckets, self._sent, strict=True):
+            sizes = [parameter.numel() for parameter in bucket]
+            means += flat.div_(total or 1).split_with_sizes([*sizes, len(flat) - sum(sizes)])[:-1]
+        for parameter, mean, is_used in zip(parameters, means, used, strict=True):
+            parameter.grad = _unflatten(mean, parameter) if is_used else None
+
+
+def _flatten(parameter: Tensor) -> Tensor:
+    gradient = parameter.grad
+    if gradient is None:
+        return parameter.new_zeros(parameter.numel())
+    return (gradient.to_dense() if gradient.is_sparse else gradient).reshape(-1)
+
+
+def _unflatten(mean: Tensor, parameter: Tensor) -> Tensor:
+    gradient = mean.view(parameter.shape)
+    if gradient.dtype is not parameter.dtype or not parameter.is_contiguous():
+        gradient = torch.empty_like(parameter).copy_(gradient if parameter.is_complex() else gradient.real)
+    return gradient.to_sparse(1) if parameter.grad is not None and parameter.grad.is_sparse else gradient

@@ -1,0 +1,157 @@
+"""Swaps PyTorch's CPU kernels for quicker ones while a module's forward pass runs. The module itself is not touched."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from kerastorch._torch import is_tracing, tree_map
+from kerastorch.engine.fast import convolution, dropout, linear, recurrent
+
+# Below these sizes a swap's own Python costs more than it saves.
+MIN_DROPOUT_ELEMENTS = 16_384
+MIN_MAP_ELEMENTS = 8_192
+MIN_TINY_MAP_CHANNEL_PAIRS = 128 * 128
+MIN_LINEAR_PRODUCTS = 8_000_000
+MIN_SEQUENCE_PRODUCTS = 8_000_000
+MIN_GRU_STEPS = 8
+
+
+class Kernels(TorchFunctionMode):
+    """Each handler takes its function's arguments, and returns None to leave the call to PyTorch."""
+
+    def __init__(self, may_change_layout: bool, first_order: bool) -> None:
+        super().__init__()
+        self.used: set[str] = set()
+        self.swaps = 0
+        self._relaid = False
+        self._handlers: dict[Any, Callable[..., Any]] = {F.dropout: self._dropout}
+        if first_order:
+            self._handlers[torch.gru] = self._gru
+        if linear.onednn_is_faster():
+            self._handlers[F.linear] = self._linear
+        if may_change_layout:
+            self._handlers |= {F.conv1d: self._conv1d, F.conv2d: self._conv2d, F.max_pool2d: self._max_pool2d}
+            self._handlers |= {Tensor.view: self._view, Tensor.view_as: self._view_as}
+
+    def call(self, module: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """The module's outputs, laid out as they would have been."""
+        self._relaid = False
+        with self:
+            outputs = module(*args, **kwargs)
+        if self._relaid:
+            return tree_map(lambda leaf: leaf.contiguous() if isinstance(leaf, Tensor) else leaf, outputs)
+        return outputs
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        handler = self._handlers.get(func)
+        if handler and args and type(args[0]) is Tensor and (result := handler(*args, **kwargs)) is not None:
+            return result
+        return func(*args, **kwargs)
+
+    def _swap(self, name: str, result: Any, relaid: bool = False) -> Any:
+        self.used.add(name)
+        self.swaps += 1
+        self._relaid |= relaid
+        return result
+
+    def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
+        if training and not inplace and 0 < p < 1 and x.numel() >= MIN_DROPOUT_ELEMENTS and _are_plain(x):
+            return self._swap("dropout", dropout.dropout(x, p))
+        return None
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        large = weight.ndim == 2 and x.ndim >= 2 and x.numel() * len(weight) >= MIN_LINEAR_PRODUCTS
+        if large and x.shape[-1] == weight.shape[1] and _are_plain(x, weight, bias) and _fits(bias, weight):
+            return self._swap("oneDNN products", linear.linear(x, weight, bias))
+        return None
+
+    def _conv1d(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        if x.ndim != 3 or weight.ndim != 3 or x.numel() * len(weight) * weight.shape[2] < MIN_SEQUENCE_PRODUCTS:
+            return None
+        if padding == "same" and weight.shape[2] % 2:
+            padding = weight.shape[2] // 2
+        padding = 0 if padding == "valid" else padding
+        simple = groups == 1 and _pair(stride) == _pair(dilation) == (1, 1) and not isinstance(padding, str)
+        if simple and x.shape[1] == weight.shape[1] > 1 and _are_plain(x, weight, bias):
+            return self._swap(
+                "sequence convolution", convolution.over_sequences(x, weight, bias, _pair(padding)[0]), True
+            )
+        return None
+
+    def _conv2d(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor | None:
+        if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or not _are_plain(x, weight, bias):
+            return None
+        wide = len(weight) * weight.shape[1] >= MIN_TINY_MAP_CHANNEL_PAIRS and weight.shape[2:] != (1, 1)
+        if wide and groups == 1 and _pair(dilation) == (1, 1) and not isinstance(padding, str):
+            steps, margins = _pair(stride), _pair(padding)
+            height, width = ((x.shape[2 + i] + 2 * margins[i] - weight.shape[2 + i]) // steps[i] + 1 for i in (0, 1))
+            if 0 < height <= 2 and 0 < width <= 2 and margins[0] < weight.shape[2] and margins[1] < weight.shape[3]:
+                y = convolution.on_tiny_maps(x, weight, bias, steps, margins, (height, width))
+                return self._swap("convolution on tiny maps", y, True)
+        if len(weight) < 8 or len(x) * len(weight) * math.prod(x.shape[2:]) < MIN_MAP_ELEMENTS:
+            return None
+        y = F.conv2d(convolution.channels_last(x), weight, bias, stride, padding, dilation, groups)
+        return self._swap("channels-last", y, True)
+
+    def _max_pool2d(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if x.ndim == 4 and x.shape[1] >= 8 and x.numel() >= MIN_MAP_ELEMENTS and _are_plain(x):
+            return self._swap("channels-last", F.max_pool2d(convolution.channels_last(x), *args, **kwargs), True)
+        return None
+
+    def _view(self, x: Tensor, *shape: Any, **kwargs: Any) -> Tensor | None:
+        if not self._relaid or x.is_contiguous():
+            return None
+        try:
+            return x.view(*shape, **kwargs)
+        except RuntimeError:  # The layout that we chose does not allow this view.
+            return x.contiguous().view(*shape, **kwargs)
+
+    def _view_as(self, x: Tensor, other: Tensor) -> Tensor | None:
+        return self._view(x, other.shape)
+
+    def _gru(self, x: Tensor, first: Tensor, weights: Any, has_biases: Any, *options: Any) -> Any:
+        if x.ndim != 3 or has_biases is not True or not _are_plain(x, first, *weights) or is_tracing():
+            return None
+        _, rate, training, bidirectional, batch_first = options
+        if x.shape[int(batch_first)] < MIN_GRU_STEPS or not torch.is_grad_enabled():
+            return None
+        return self._swap("GRU", recurrent.gru(x, first, weights, rate * training, 1 + bidirectional, batch_first))
+
+
+def _are_plain(*tensors: Tensor | None) -> bool:
+    return all(
+        t is None or (t.dtype is torch.float32 and t.is_cpu and t.layout == torch.strided and not t.is_nested)
+        for t in tensors
+    )
+
+
+def _fits(bias: Tensor | None, weight: Tensor) -> bool:
+    return bias is None or bias.shape == weight.shape[:1]
+
+
+def _pair(value: Any) -> tuple[int, int]:
+    return (value, value) if isinstance(value, int) else (value[0], value[-1])

@@ -1,0 +1,49 @@
+"""Matrix products through oneDNN, where MKL leaves half of the processor idle."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kerastorch._torch import onednn_linear
+
+
+@functools.cache
+def onednn_is_faster() -> bool:
+    """MKL does not use AVX-512 on AMD's processors, and oneDNN does."""
+    cpuinfo = Path("/proc/cpuinfo")
+    usable = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return usable and cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return torch.ops.kerastorch.linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
+        product = _Linear.apply if torch.is_grad_enabled() else torch.ops.kerastorch.linear
+        return (
+            product(grad, weight.t(), None) if needs_x else None,
+            product(grad.t(), x.t(), None) if needs_weight else None,
+            grad.sum(0) if needs_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`."""
+    if x.ndim == 2:
+        return _Linear.apply(x, weight, bias)
+    return _Linear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+
+
+# An operator of its own, since Inductor takes oneDNN's for one with frozen weights.
+torch.library.define("kerastorch::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+torch.library.impl("kerastorch::linear", "cpu", onednn_linear)
+torch.library.impl("kerastorch::linear", "Meta", lambda x, weight, bias: x.new_empty(x.shape[0], weight.shape[0]))
