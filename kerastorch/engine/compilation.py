@@ -1,11 +1,15 @@
 """The arguments of `compile` as plain data, and back."""
 
+import inspect
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from kerastorch import losses, metrics, optimizers, regularizers
+from kerastorch._torch import tree_map
 from kerastorch.engine.runtime import Runtime
 from kerastorch.engine.update import LONE
+from kerastorch.losses.torch_loss import FUNCTIONS, as_functional
 from kerastorch.protocols import State
 from kerastorch.utils.config import deserialize, serialize
 
@@ -16,7 +20,7 @@ def compile_config(runtime: Runtime) -> State:
     return serialize(
         {
             "optimizer": by_key.get(LONE, by_key or None),
-            **runtime.objective.arguments,
+            **tree_map(_describe_torch_loss, runtime.objective.arguments),
             "run_eagerly": runtime.run_eagerly,
             "steps_per_execution": runtime.steps_per_execution,
             "jit_compile": runtime.jit_compile,
@@ -24,10 +28,21 @@ def compile_config(runtime: Runtime) -> State:
     )
 
 
+def _describe_torch_loss(value: Any) -> Any:
+    """PyTorch's losses have no `get_config`, but keep each argument in an attribute of the same name."""
+    if isinstance(value, partial) and as_functional(value):
+        return losses.get(value)
+    if type(value) not in FUNCTIONS:
+        return value
+    names = inspect.signature(type(value)).parameters
+    return serialize(value) | {"config": {name: getattr(value, name) for name in names if hasattr(value, name)}}
+
+
 def compile_arguments(config: Mapping[str, Any], custom_objects: Mapping[str, Any]) -> dict[str, Any]:
     """Rebuild the arguments, from the names that our own packages export and from `custom_objects`."""
     packages = (losses, metrics, optimizers, optimizers.schedules, regularizers)
     exported = [getattr(package, name) for package in packages for name in package.__all__]
+    exported += [*FUNCTIONS, *FUNCTIONS.values()]
     known = {
         (".".join(member.__module__.split(".")[:2]), member.__name__): member for member in exported if callable(member)
     }

@@ -1,7 +1,7 @@
 """Wires data, a phase and callbacks together for each of the model's verbs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import islice
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from kerastorch import data
 from kerastorch._torch import submodules, tree_leaves
 from kerastorch.devices.placement import Placement
+from kerastorch.engine.logs import snapshot
 from kerastorch.engine.loop import Progress, run_batches
 from kerastorch.engine.modes import Modes
 from kerastorch.engine.phase import Batch, Phase
@@ -21,6 +22,7 @@ from kerastorch.engine.runtime import Purpose
 from kerastorch.engine.shared import new_phase
 from kerastorch.utils.randomness import preserved_random_state
 
+_ALONE = nullcontext()
 _DATA_PURPOSES = {Purpose.FIT: "fit", Purpose.EVALUATE: "evaluate", Purpose.PREDICT: "predict"}
 
 
@@ -47,17 +49,27 @@ def opened(
         stream.close()
 
 
+def aside(model: Any) -> AbstractContextManager[None]:
+    """Keep a call that a callback makes from disturbing the run, or the evaluation, that called the callback."""
+    phases = model._runtime.open_phases
+    return _aside(model, [*phases, model.run.phase] if model.run else phases) if model.run or phases else _ALONE
+
+
 @contextmanager
-def aside(model: Any) -> Iterator[None]:
-    """Keep a call that a callback makes from disturbing the run."""
+def _aside(model: Any, phases: list[Phase]) -> Iterator[None]:
     runtime = model._runtime
-    last = runtime.last_batch, runtime.last_outputs
+    last = runtime.last_batch, runtime.last_outputs, runtime.last_path
+    for phase in phases:
+        phase.tally.flush()
+    metrics = [*model.metrics, *(metric for phase in phases for metric in phase.tally.metrics.values())]
+    states = [snapshot(metric.state_dict()) for metric in metrics]
     try:
-        with preserved_random_state() if model.run else nullcontext():
+        with preserved_random_state():
             yield
     finally:
-        if model.run or runtime.open_phases:
-            runtime.last_batch, runtime.last_outputs = last
+        runtime.last_batch, runtime.last_outputs, runtime.last_path = last
+        for metric, state in zip(metrics, states, strict=True):
+            metric.load_state_dict(state)
 
 
 def evaluate(
@@ -66,11 +78,10 @@ def evaluate(
     """One pass of evaluation, between its hooks."""
     phase.model.stop_evaluating = False  # type: ignore[attr-defined]
     callbacks.on_test_begin()
-    with phase.borrowed_metrics():
-        phase.reset()
-        stream.rewind()
-        run_batches(phase, islice(stream.batches(), steps), callbacks, progress)
-        logs = phase.tally.read(merged=True)
+    phase.reset()
+    stream.rewind()
+    run_batches(phase, islice(stream.batches(), steps), callbacks, progress)
+    logs = phase.tally.read(merged=True)
     if not progress.step:
         raise ValueError(
             "The validation data ran dry: a generator or iterator can be read only once. Pass something that can "
@@ -101,11 +112,10 @@ def score_batch(
     with aside(model):
         phase = cached_phase(model, purpose, batch)
         phase.class_weights = None if class_weight is None else data.ClassWeights(class_weight)
-        with phase.borrowed_metrics():
-            phase.reset()
-            with phase.job(), phase.active():
-                phase(phase.share(batch))
-            return phase.tally.read(merged=True)
+        phase.reset()
+        with phase.job(), phase.active():
+            phase(phase.share(batch))
+        return phase.tally.read(merged=True)
 
 
 def is_one_batch(x: Any, batch_size: int | None) -> bool:

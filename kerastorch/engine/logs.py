@@ -73,11 +73,11 @@ class Tally:
             return
         self._pending += [e._replace(value=e.value.detach()) if isinstance(e.value, Tensor) else e for e in entries]
         if len(self._pending) >= self._flush_at:
-            self._flush()
+            self.flush()
 
     def read(self, merged: bool = False) -> dict[str, float]:
         """The logs, in `evaluate`'s order. With `merged` they cover all processes, which must all call this."""
-        self._flush()
+        self.flush()
         sums = {name: list(row) for name, row in self._sums.items()}
         _accumulate(sums, self._entries.values())
         if merged and self.strategy.size > 1:
@@ -92,21 +92,22 @@ class Tally:
 
     def reset(self, metrics: Iterable[Metric]) -> None:
         """Start again from zero, as do these metrics and those that were shown."""
-        self._flush()
+        self.flush()
         self._entries, self._sums = {}, {}
         for metric in (*metrics, *self.metrics.values()):
             metric.reset_state()
 
     def state_dict(self) -> State:
         """The sums. The metrics have their own state."""
-        self._flush()
+        self.flush()
         return {name: list(row) for name, row in self._sums.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._flush()
+        self.flush()
         self._sums = {name: list(row) for name, row in state.items()}
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Bring the sums and the metrics up to date."""
         if self.before_read:
             self.before_read()
         _accumulate(self._sums, self._pending)

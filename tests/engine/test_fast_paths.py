@@ -147,9 +147,10 @@ def test_a_write_through_a_view_reaches_its_base():
     def forward(self, x):
         maps = self.conv(x)
         maps.view(len(x), -1).mul_(0.5)
-        return maps.mean((2, 3))[:, :3]
+        return self.head(maps.mean((2, 3)))
 
-    assert_matches_eager(Net(forward, conv=nn.Conv2d(2, 8, 3)), torch.randn(40, 2, 18, 18), "stock kernels")
+    module = Net(forward, conv=nn.Conv2d(2, 8, 3), head=nn.Linear(8, 3))
+    assert_matches_eager(module, torch.randn(40, 2, 18, 18), "stock kernels")
 
 
 def counts_calls(self, x):

@@ -212,7 +212,7 @@ def test_a_callback_may_evaluate_and_predict_without_disturbing_the_run():
             if meddle:
                 model.evaluate(loader, verbose=0), model.predict(x, verbose=0), model.test_on_batch(x, y), model(x)
 
-        callbacks = on(on_train_batch_end=hook, on_epoch_end=hook)
+        callbacks = on(on_epoch_begin=hook, on_train_batch_end=hook, on_test_batch_end=hook)
         return model.fit(x, y, 8, 2, 0, callbacks, 0.2).history, model.module.state_dict()
 
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
