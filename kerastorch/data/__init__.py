@@ -3,6 +3,7 @@
 from kerastorch.data.batch import as_batch, count_rows, to_tensors, unpack_batch
 from kerastorch.data.class_weights import ClassWeights
 from kerastorch.data.opening import open_stream, validation_options
+from kerastorch.data.slicing import share_batch
 from kerastorch.data.stream import Filler, Shard, Stream
 from kerastorch.data.validation import split_validation, unpack_validation
 
@@ -14,6 +15,7 @@ __all__ = [
     "as_batch",
     "count_rows",
     "open_stream",
+    "share_batch",
     "split_validation",
     "to_tensors",
     "unpack_batch",

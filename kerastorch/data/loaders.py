@@ -110,7 +110,7 @@ class LoaderStream(ReplayedStream):
         if self.shard.size == 1:
             yield from drawn
             return
-        while some := self.shard.gather([] if self.shard.rank else list(itertools.islice(drawn, ahead)))[0]:
+        while some := self.shard.gather(list(itertools.islice(drawn, ahead)))[0]:
             yield from some
 
     def _iterate(self) -> Iterator[Any]:

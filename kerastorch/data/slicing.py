@@ -12,6 +12,18 @@ from kerastorch.protocols import State
 _DIFFERENT = "The processes read different batches from this source"
 
 
+def share_batch(batch: Any, shard: Shard, avoid_single_row: bool) -> Any:
+    """This process's part of a batch, or all of it if the processes were each given their own."""
+    if len(set(shard.gather(fingerprint(batch)))) > 1:
+        return batch
+    return _own_part(batch, shard, avoid_single_row)
+
+
+def _own_part(batch: Any, shard: Shard, avoid_single_row: bool) -> Any:
+    part, idle = shard.part(count_rows(batch), avoid_single_row)
+    return Filler(slice_rows(batch, part)) if idle else slice_rows(batch, part)
+
+
 class SlicedStream(Stream):
     """Every process reads each batch and keeps its part, unless the source has split the data already."""
 
@@ -45,8 +57,7 @@ class SlicedStream(Stream):
             yield from self._in_step(batches, is_done=start > self._whole.position)
             return
         for batch in batches:
-            part, idle = self._part(count_rows(batch))
-            yield Filler(slice_rows(batch, part)) if idle else slice_rows(batch, part)
+            yield _own_part(batch, self.shard, self.join_single_row)
 
     def _in_step(self, batches: Iterator[Any], is_done: bool) -> Iterator[Any]:
         """A process whose share ends early goes on with filler until all have ended."""

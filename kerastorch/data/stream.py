@@ -26,12 +26,15 @@ class Shard:
     size: int = 1
     gather: Callable[[Any], list[Any]] = _alone
 
-    def part(self, rows: int, fewest: int) -> slice | None:
-        """This process's run of a batch's rows. A process that would get under `fewest` gets None."""
+    def part(self, rows: int, avoid_single_row: bool) -> tuple[slice, bool]:
+        """This process's run of a batch's rows, and whether they are only filler since the others took them all."""
+        fewest = 2 if avoid_single_row else 1
         takers = max(1, min(self.size, rows // fewest))
         each, extra = divmod(rows, takers)
         start = self.rank * each + min(self.rank, extra)
-        return slice(start, start + each + (self.rank < extra)) if self.rank < takers else None
+        if self.rank >= takers:
+            return slice(fewest), True
+        return slice(start, start + each + (self.rank < extra)), False
 
 
 ALONE = Shard()
@@ -135,17 +138,12 @@ class Stream(ABC):
             self._warned = True
             warnings.warn(f"Resuming this run cannot be exact: {self._inexact}", stacklevel=2)
 
-    def _part(self, rows: int) -> tuple[slice, bool]:
-        """Which of a batch's rows this process reads, and whether they are only filler."""
-        fewest = 2 if self.join_single_row else 1
-        part = self.shard.part(rows, fewest)
-        return (slice(fewest), True) if part is None else (part, False)
-
     def _shared(self, index_batches: Iterable[Any], fetch: Callable[[Iterable[Any]], Iterator[Any]]) -> Iterator[Any]:
         """Fetch this process's part of each batch of indices."""
         if self.shard.size == 1:
             return fetch(index_batches)
-        ahead, behind = itertools.tee((indices, *self._part(len(indices))) for indices in index_batches)
+        shares = ((indices, *self.shard.part(len(indices), self.join_single_row)) for indices in index_batches)
+        ahead, behind = itertools.tee(shares)
         batches = fetch(indices[part] for indices, part, _ in ahead)
         return (Filler(batch) if idle else batch for batch, (_, _, idle) in zip(batches, behind, strict=True))
 
