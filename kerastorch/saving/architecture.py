@@ -32,9 +32,11 @@ STOCK_FUNCTIONS = {name: getattr(nn.functional, name) for name in _ACTIVATIONS} 
 }
 _FUNCTION_NAMES = {id(function): name for name, function in STOCK_FUNCTIONS.items()}
 
-# Past these, an attribute is more likely a cache or a data set than a setting.
-_MAX_ITEMS = 10_000
-_MAX_ELEMENTS = 1 << 22
+# Past these, a value is more likely a cache or a data set than a setting.
+_MAX_SETTING_SIZE = 1 << 16
+_MAX_TRANSIENT_ELEMENTS = 1 << 22
+_CONTAINERS = (list, tuple, set, dict, torch.Size)
+_SCALARS = (type(None), bool, int, float, str)
 
 
 def describe(module: nn.Module, weights: Mapping[str, Any]) -> dict[str, State]:
@@ -53,10 +55,11 @@ def describe(module: nn.Module, weights: Mapping[str, Any]) -> dict[str, State]:
             node["config"] = config
         if has_hooks(layer):
             node["hooks"] = True
+        if node["package"] == "user" and classes.setdefault(kind.__name__, kind) is not kind:
+            node["namesake"] = True
+        node |= _settings(layer, kind)
         try:
-            if node["package"] == "user" and classes.setdefault(kind.__name__, kind) is not kind:
-                raise _Obstacle("shares its name with another class")
-            node |= _settings(layer, kind) | _members(layer, path, weights, owners)
+            node |= _members(layer, path, weights, owners)
         except _Obstacle as obstacle:
             node["obstacle"] = str(obstacle)
     return nodes
@@ -97,17 +100,17 @@ def has_hooks(layer: nn.Module) -> bool:
 
 
 def _settings(layer: nn.Module, kind: type) -> State:
-    attributes, functions = {}, {}
+    settings: State = {"attributes": {}, "functions": {}}
     for name, value in own_attributes(layer).items():
         if callable(getattr(kind, name, None)):
-            raise _Obstacle(f"has had its method {name} replaced")
-        if id(value) in _FUNCTION_NAMES:
-            functions[name] = _FUNCTION_NAMES[id(value)]
-        elif is_plain(value):
-            attributes[name] = value
+            settings["obstacle"], settings["patched"] = f"has had its method {name} replaced", True
+        elif id(value) in _FUNCTION_NAMES:
+            settings["functions"][name] = _FUNCTION_NAMES[id(value)]
+        elif _is_setting(value):
+            settings["attributes"][name] = value
         else:
-            raise _Obstacle(f"holds a {type(value).__name__} in its attribute {name!r}")
-    return {"attributes": attributes, "functions": functions}
+            settings.setdefault("obstacle", f"holds a {type(value).__name__} in its attribute {name!r}")
+    return settings
 
 
 def _members(layer: nn.Module, path: str, weights: Mapping[str, Any], owners: dict[Any, nn.Parameter]) -> State:
@@ -121,25 +124,31 @@ def _members(layer: nn.Module, path: str, weights: Mapping[str, Any], owners: di
         if owners.setdefault(identity(parameter), parameter) is not parameter:
             raise _Obstacle(f"shares the memory of {name!r} with a parameter that is trained apart from it")
     transient = {name: b for name, b in slots.buffers.items() if b is not None and join(path, name) not in weights}
-    if not all(map(_is_small_tensor, transient.values())):
+    if not all(_is_ordinary(buffer) and buffer.numel() <= _MAX_TRANSIENT_ELEMENTS for buffer in transient.values()):
         raise _Obstacle("has a large or unusual buffer that its state dict leaves out")
     members = {kind: {name: item is not None for name, item in held.items()} for kind, held in vars(slots).items()}
     return members | {"transient": transient}
 
 
-def is_plain(value: Any, depth: int = 0) -> bool:
-    """Whether `value` is a setting that comes back from a file as it went in."""
-    kind = type(value)
-    if kind in (list, tuple, set, dict, torch.Size):
-        items = (*value, *value.values()) if kind is dict else value
-        return depth < 4 and len(value) <= _MAX_ITEMS and all(is_plain(item, depth + 1) for item in items)
-    if kind is np.ndarray or isinstance(value, np.generic):
-        return value.dtype.kind in "biuf" and value.itemsize <= 8 and value.size <= _MAX_ELEMENTS
-    if kind is torch.Tensor:
-        return _is_small_tensor(value) and value.is_cpu and not value.requires_grad
-    return value is None or kind in (bool, int, float, str) or (kind is torch.dtype and value in DTYPES.values())
+def _is_setting(value: Any) -> bool:
+    """Whether `value` is small, and comes back from a file as it went in."""
+    parts, size = [(value, 0)], 0
+    for part, depth in parts:
+        kind = type(part)
+        size += 1 + (len(part) if kind in _CONTAINERS or kind is str else 0)
+        if kind is torch.Tensor and _is_ordinary(part) and part.is_cpu and not part.requires_grad:
+            size += part.numel()
+        elif (kind is np.ndarray or isinstance(part, np.generic)) and part.dtype.name in DTYPES:
+            size += part.size
+        elif kind not in (*_CONTAINERS, *_SCALARS) and not (kind is torch.dtype and part in DTYPES.values()):
+            return False
+        if size > _MAX_SETTING_SIZE or depth > 8:
+            return False
+        if kind in _CONTAINERS:
+            parts += [(item, depth + 1) for item in ((*part, *part.values()) if kind is dict else part)]
+    return True
 
 
-def _is_small_tensor(tensor: torch.Tensor) -> bool:
-    ordinary = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
-    return ordinary and tensor.dtype in DTYPES.values() and tensor.numel() <= _MAX_ELEMENTS
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return dense and not tensor.is_meta and tensor.dtype in DTYPES.values()

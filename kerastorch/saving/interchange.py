@@ -21,6 +21,7 @@ _CHECKSUMS = "kerastorch.crc32"
 
 def write_safetensors(path: PathLike, weights: Mapping[str, Any], overwrite: bool = True) -> None:
     """Write a file that any safetensors reader opens: tied tensors are repeated, and checksums go in its metadata."""
+    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     tensors, storages = {}, set()
@@ -37,7 +38,10 @@ def write_safetensors(path: PathLike, weights: Mapping[str, Any], overwrite: boo
     with atomic_write(path, overwrite) as temporary:
         temporary.touch()
         mode = temporary.stat().st_mode
-        save_file(tensors, temporary, metadata={"format": "pt", _CHECKSUMS: checksums})
+        try:
+            save_file(tensors, temporary, metadata={"format": "pt", _CHECKSUMS: checksums})
+        except SafetensorError as error:
+            raise OSError(f"Cannot write {path}: {error}") from error
         temporary.chmod(mode)  # safetensors makes its files private, whatever the umask.
 
 

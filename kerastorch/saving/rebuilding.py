@@ -66,7 +66,9 @@ class _Builder:
                 _refuse(path, node, f"is a {type(layer).__name__} when its parent is built again")
             if node.get("hooks") and not has_hooks(layer):
                 _refuse(path, node, "had hooks, which a file cannot hold")
-            if node["package"] == "torch" and "attributes" in node:
+            if node.get("patched") and not any(callable(getattr(type(layer), name, None)) for name in vars(layer)):
+                _refuse(path, node, node["obstacle"])
+            if "attributes" in node and type(layer).__name__ == node["class"] and "config" not in node:
                 _set_attributes(layer, node)
             layer.training = bool(node["training"])
             slots = module_slots(layer)
@@ -104,6 +106,8 @@ class _Builder:
                 f"run.{did_you_mean(name, self.custom_objects)} Pass module=<the whole module, built as it was>, or "
                 f"custom_objects={{{name!r}: {name}}}."
             )
+        if node.get("namesake"):
+            _refuse(path, node, "shares its name with another class")
         if isinstance(found, nn.Module):
             return found
         if not isinstance(found, type):
