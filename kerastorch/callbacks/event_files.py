@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -39,8 +40,14 @@ class EventFiles:
 
     def writer(self, folder: str) -> Any:
         if folder not in self._writers:
-            path = os.path.join(self._log_dir, folder)
-            self._writers[folder] = summary_writer_class()(path, max_queue=1000, filename_suffix=self._suffix)
+            last = self._last_file(folder)
+            writer = self._open(folder)
+            if last and last == self._last_file(folder):
+                # TensorBoard reads files by name, and within one second the tenth sorts before the ninth.
+                writer.close()
+                time.sleep(1)
+                writer = self._open(folder)
+            self._writers[folder] = writer
         return self._writers[folder]
 
     def flush(self) -> None:
@@ -64,6 +71,12 @@ class EventFiles:
                 file.unlink()
             elif file.stat().st_size > state["sizes"][name]:
                 os.truncate(file, state["sizes"][name])
+
+    def _open(self, folder: str) -> Any:
+        return summary_writer_class()(os.path.join(self._log_dir, folder), max_queue=1000, filename_suffix=self._suffix)
+
+    def _last_file(self, folder: str) -> str:
+        return max((name for name in self._files() if name.startswith(folder)), default="")
 
     def _files(self) -> dict[str, Path]:
         return {

@@ -7,6 +7,7 @@ import numpy as np
 
 from kerastorch.analysis.learning_rate import LearningRateSweep
 from kerastorch.callbacks.callback import Callback
+from kerastorch.data.opening import DEFAULT_BATCH_SIZE
 from kerastorch.engine.logs import snapshot
 from kerastorch.engine.probe import undone
 from kerastorch.protocols import Logs
@@ -21,6 +22,7 @@ def find_learning_rate(
         raise ValueError(f"The rates must grow from a start above 0, but start={start!r} and end={end!r}.")
     trial = _Trial(np.geomspace(start, end, whole_number("steps", steps, 5)).tolist())
     window = max((each.gradient_accumulation_steps or 1 for each in model.optimizers.values()), default=1)
+    options = {"batch_size": DEFAULT_BATCH_SIZE} | options  # Otherwise steps_per_epoch would decide it.
     with undone(model.module, model):
         # An "epoch" of one update has that update's own loss as its log.
         model.fit(x, y, epochs=steps, steps_per_epoch=window, verbose=0, callbacks=[trial], **options)
