@@ -51,7 +51,9 @@ class ForwardSignature:
         )
 
     def _by_position(self, x: Any, targets: dict[str, Any]) -> tuple[Any, ...]:
-        # A detector's list of images is one input, however many optional parameters follow it.
+        # A detector's images, in a list or a tuple of any length, are one input.
+        if self._positional[1:] == ["targets"] and self._required == self._positional[:1]:
+            return (x,)
         optional_target = self.target_name not in self._required and isinstance(x, list)
         places = [name for name in self._positional if name != self.target_name or not (targets or optional_target)]
         required = [name for name in places if name in self._required]

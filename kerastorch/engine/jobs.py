@@ -87,7 +87,7 @@ def evaluate(
             "The validation data ran dry: a generator or iterator can be read only once. Pass something that can "
             "start again (a list, Dataset or DataLoader), or make the generator endless and set validation_steps."
         )
-    callbacks.on_test_end(logs)
+    callbacks.on_test_end(dict(sorted(logs.items())))
     return logs
 
 

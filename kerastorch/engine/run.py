@@ -150,10 +150,11 @@ class Run(Progress):
             self.phase.runtime.updater.end_epoch()
             self._trained = {"logs": self.phase.tally.read(merged=True), "random": get_random_state()}
             self._trained["validation"] = self._validation_state()
-        logs = dict(sorted(self._trained["logs"].items()))
+        logs = dict(self._trained["logs"])
         if self._validate and self._is_validation_epoch():
             found = self._validate(Progress(self._validation_should_stop))
-            logs |= {f"val_{key}": value for key, value in sorted(found.items())}
+            logs |= {f"val_{key}": value for key, value in found.items()}
+        logs = dict(sorted(logs.items()))
         self._trained, self._logged, self._logs, self.resumed = None, True, logs, False
         self.callbacks.on_epoch_end(self.epoch, logs)
         self._earlier_steps += self.step

@@ -1,0 +1,122 @@
+"""Modules that compute their own loss: a real Hugging Face model and a torchvision detector."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import kerastorch as kt
+
+RUN = {"epochs": 2, "shuffle": False, "verbose": 0}
+
+
+def train_by_hand(net, losses_of, batches):
+    """The losses of the last epoch's batches."""
+    optimizer, seen = torch.optim.SGD(net.train().parameters(), 0.01), []
+    torch.manual_seed(1)
+    for batch in batches * 2:
+        optimizer.zero_grad()
+        losses = losses_of(batch)
+        sum(losses.values()).backward()
+        optimizer.step()
+        seen.append({name: loss.item() for name, loss in losses.items()})
+    return seen[-len(batches) :]
+
+
+def fit(net, *data, metrics=None, **options):
+    model = kt.Model(net, device="cpu")
+    model.compile(torch.optim.SGD(net.parameters(), 0.01), metrics=metrics, run_eagerly=True)
+    torch.manual_seed(1)
+    return model, model.fit(*data, **RUN, **options).history
+
+
+@pytest.fixture
+def bert():
+    from transformers import BertConfig, BertForSequenceClassification
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return BertForSequenceClassification(BertConfig(vocab_size=20, num_labels=3, initializer_range=0.5, **sizes)).eval()
+
+
+@pytest.mark.parametrize("given", ["labels as y", "labels in x", "loader"])
+def test_a_hugging_face_classifier(bert, given):
+    x = {"input_ids": torch.randint(20, (12, 5)), "attention_mask": (torch.rand(12, 5) < 0.8).long()}
+    labels, reference = torch.randint(3, (12,)), copy.deepcopy(bert)
+    rows = [{key: value[row] for key, value in (x | {"labels": labels}).items()} for row in range(12)]
+    batches = list(DataLoader(rows, 4))
+    loader = DataLoader(rows, 4, generator=torch.Generator())
+    data = {"labels as y": (x, labels), "labels in x": (x | {"labels": labels},), "loader": (loader,)}[given]
+    model, history = fit(bert, *data, metrics=["accuracy"], **{} if given == "loader" else {"batch_size": 4})
+
+    seen = train_by_hand(reference, lambda batch: {"loss": reference(**batch).loss}, batches)
+    torch.testing.assert_close(bert.state_dict(), reference.state_dict(), atol=1e-6, rtol=0)
+    assert list(history) == ["accuracy", "loss"] and not bert.training
+    assert history["loss"][-1] == pytest.approx(np.mean([losses["loss"] for losses in seen]))
+    outputs = reference.eval()(**x, labels=labels)
+    accuracy = (outputs.logits.argmax(1) == labels).float().mean()
+    assert model.evaluate(*data, verbose=0) == pytest.approx([outputs.loss.item(), accuracy.item()], abs=1e-5)
+    np.testing.assert_allclose(model.predict(x, 5, verbose=0)["logits"], outputs.logits.detach(), atol=1e-5)
+
+
+def test_a_hugging_face_classifier_under_a_named_loss(bert):
+    tokens, labels = torch.randint(20, (12, 5)), torch.randint(3, (12,))
+    model = kt.Model(bert, device="cpu")
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+    assert list(model.fit(tokens, labels, **RUN).history) == ["accuracy", "loss"]
+    assert model.evaluate(tokens, labels, verbose=0)[0] == pytest.approx(bert(tokens, labels=labels).loss.item())
+
+
+def test_a_language_model_with_tied_weights_and_a_cache(tmp_path):
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    net, tokens = GPT2LMHeadModel(config), torch.randint(20, (8, 6))
+    reference = copy.deepcopy(net)
+    model, _ = fit(net, tokens, tokens, batch_size=4)
+    train_by_hand(reference, lambda batch: {"loss": reference(batch, labels=batch).loss}, list(tokens.split(4)))
+    torch.testing.assert_close(net.state_dict(), reference.state_dict(), atol=1e-6, rtol=0)
+    model.save(tmp_path / "gpt.h5")
+    predicted = kt.load_model(tmp_path / "gpt.h5", module=GPT2LMHeadModel(config)).predict(tokens, 3, verbose=0)
+    np.testing.assert_allclose(predicted["logits"], reference.eval()(tokens).logits.detach(), atol=1e-5)
+
+
+def test_a_torchvision_detector():
+    from torchvision.models.detection import FasterRCNN
+    from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
+    from torchvision.models.detection.rpn import AnchorGenerator
+    from torchvision.ops import MultiScaleRoIAlign
+
+    backbone = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 4, 4), torch.nn.BatchNorm2d(4))
+    backbone.out_channels = 4
+    net = FasterRCNN(
+        backbone,
+        min_size=32,
+        max_size=48,
+        rpn_anchor_generator=AnchorGenerator(((16,),), ((1.0,),)),
+        box_roi_pool=MultiScaleRoIAlign(["0"], 2, 1),
+        box_head=TwoMLPHead(16, 8),
+        box_predictor=FastRCNNPredictor(8, 3),
+    )
+    boxes = torch.tensor([[2.0, 2, 20, 20], [10, 8, 28, 30]])
+    rows = [
+        (torch.rand(3, 32, 32 + row), {"boxes": boxes[: 1 + row % 2], "labels": torch.tensor([1, 2])[: 1 + row % 2]})
+        for row in range(5)
+    ]
+    loader = DataLoader(rows, 2, collate_fn=lambda batch: tuple(zip(*batch, strict=True)), generator=torch.Generator())
+    reference = copy.deepcopy(net)
+    model, history = fit(net, loader)
+
+    seen = train_by_hand(reference, lambda batch: reference(*batch), list(loader))
+    expected = {name: np.average([losses[name] for losses in seen], weights=[2, 2, 1]) for name in seen[0]}
+    assert {key: values[-1] for key, values in history.items()} == pytest.approx(
+        expected | {"loss": sum(expected.values())}
+    )
+    assert model.evaluate(loader, verbose=0, return_dict=True).keys() == history.keys()
+    torch.testing.assert_close(net.state_dict(), reference.state_dict(), atol=1e-6, rtol=0)
+    found = model.predict(loader, verbose=0)
+    wanted = [detections for images, _ in loader for detections in reference.eval()(images)]
+    assert len(found) == 5
+    for ours, theirs in zip(found, wanted, strict=True):
+        np.testing.assert_allclose(ours["boxes"], theirs["boxes"].detach(), atol=1e-4)
