@@ -11,7 +11,7 @@ import math
 import os
 import threading
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -30,7 +30,7 @@ MAX_MANIFEST_BYTES = 64 << 20
 _OPENING = b'{"format":"kerastorch"'
 _CLOSING = b',"crc32":"%08x"}\n'
 _HEAD_BYTES = 4096
-_BYTES_PER_THREAD = 8 << 20
+_SHARE_BYTES = 8 << 20
 
 
 def write_state(path: PathLike, state: Mapping[str, Any], overwrite: bool = True) -> None:
@@ -44,22 +44,28 @@ def write_state(path: PathLike, state: Mapping[str, Any], overwrite: bool = True
     tree = encoder.encode(state)
     blocks = [raw_bytes(tensor) for _, tensor in encoder.tensors]
     offsets = [0, *itertools.accumulate(map(len, blocks))]
-    sums = _in_threads(lambda index: zlib.crc32(blocks[index].data), offsets)
-    table = [
-        {"name": name, "dtype": dtype_name(tensor.dtype), "shape": tensor.shape, "offset": offset, "crc32": crc}
-        for (name, tensor), offset, crc in zip(encoder.tensors, offsets, sums, strict=False)
-    ]
-    document = {"format": "kerastorch", "version": VERSION, "tensors": table, "state": tree}
-    body = json.dumps(document, separators=(",", ":")).encode()[:-1]
-    manifest = body + _CLOSING % zlib.crc32(body)
-    if len(manifest) > MAX_MANIFEST_BYTES:
+
+    def manifest(sums: Iterable[str]) -> bytes:
+        table = [
+            {"name": name, "dtype": dtype_name(tensor.dtype), "shape": tensor.shape, "offset": offset, "crc32": crc}
+            for (name, tensor), offset, crc in zip(encoder.tensors, offsets, sums, strict=False)
+        ]
+        document = {"format": "kerastorch", "version": VERSION, "tensors": table, "state": tree}
+        body = json.dumps(document, separators=(",", ":")).encode()[:-1]
+        return body + _CLOSING % zlib.crc32(body)
+
+    length = len(manifest(itertools.repeat(_checksum(b""))))  # The checksums are worked out while the disk is busy.
+    if length > MAX_MANIFEST_BYTES:
         raise ValueError(
             f"Cannot save {path}: the state's lists and strings are past the limit of {MAX_MANIFEST_BYTES >> 20} MiB. "
             "Keep long lists of numbers as arrays or tensors."
         )
-    header = _hdf5_header(len(manifest), offsets[-1])
+    header = _hdf5_header(length, offsets[-1])
     with atomic_write(path, overwrite) as temporary, open(temporary, "wb") as file:
-        file.writelines([header, manifest, *(block.data for block in blocks)])
+        file.seek(len(header) + length)
+        sums = _write_blocks(file, blocks, offsets)
+        file.seek(0)
+        file.write(header + manifest(sums))
 
 
 def read_state(path: PathLike) -> State:
@@ -71,10 +77,10 @@ def read_state(path: PathLike) -> State:
             file.seek(0)
             header, manifest = file.read(start), file.readline(MAX_MANIFEST_BYTES)
             if header == _hdf5_header(len(manifest), size - file.tell()):
-                return _read_contents(manifest, file, size - file.tell())
+                return _read_contents(manifest, _reader(file), size - file.tell())
         # Damaged, foreign, or rewritten by an HDF5 tool: the guarded reader can tell which.
         manifest, data = _read_datasets(path)
-        return _read_contents(manifest, io.BytesIO(data), len(data))
+        return _read_contents(manifest, _reader(data), len(data))
 
 
 def is_kerastorch_file(path: PathLike) -> bool:
@@ -141,8 +147,7 @@ def _parse_manifest(manifest: bytes) -> dict[str, Any]:
     return document
 
 
-def _read_contents(manifest: bytes, data: io.BufferedIOBase, size: int) -> State:
-    """`data` stands at the first tensor, with `size` bytes to go."""
+def _read_contents(manifest: bytes, read: Callable[[memoryview, int], int], size: int) -> State:
     document = _parse_manifest(manifest)
     table = document["tensors"]
     offsets = [0]
@@ -154,30 +159,62 @@ def _read_contents(manifest: bytes, data: io.BufferedIOBase, size: int) -> State
             raise ValueError(f"it is truncated or damaged: the tensor {entry['name']!r} does not fit its data.")
     if offsets[-1] != size:
         raise ValueError("it is damaged: it has more data than its tensors need.")
-    start, lock = data.tell(), threading.Lock()
 
     def read_tensor(index: int) -> torch.Tensor:
         entry = table[index]
         tensor = torch.empty(entry["shape"], dtype=DTYPES[entry["dtype"]], device="cpu")
         block = raw_bytes(tensor).data
-        with lock:
-            data.seek(start + offsets[index])
-            count = data.readinto(block)
-        if count != len(block) or zlib.crc32(block) != entry["crc32"]:
+        if read(block, offsets[index]) != len(block) or _checksum(block) != entry["crc32"]:
             raise ValueError(f"it is damaged: the tensor {entry['name']!r} does not match its checksum.")
         return tensor
 
-    state = decode(document["state"], _in_threads(read_tensor, offsets))
+    shares = _shares(offsets)
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        runs = (pool.map if len(shares) > 1 else map)(lambda share: list(map(read_tensor, share)), shares)
+        state = decode(document["state"], [tensor for run in runs for tensor in run])
     if not isinstance(state, dict):
         raise ValueError("it is damaged: its state is not a dict.")
     return state
 
 
-def _in_threads(work: Callable[[int], Any], offsets: Sequence[int]) -> list[Any]:
-    """Call `work` with the index of each block. Reading and checksums release the interpreter, so threads pay."""
-    indices = range(len(offsets) - 1)
-    if offsets[-1] < 2 * _BYTES_PER_THREAD:
-        return [work(index) for index in indices]
-    shares = [list(share) for _, share in itertools.groupby(indices, lambda i: offsets[i] // _BYTES_PER_THREAD)]
-    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
-        return [result for results in pool.map(lambda share: list(map(work, share)), shares) for result in results]
+def _reader(data: io.BufferedReader | bytes) -> Callable[[memoryview, int], int]:
+    """A function that fills a block from an offset into the data, and that several threads may call at once."""
+    stream = io.BytesIO(data) if isinstance(data, bytes) else data
+    start, lock = stream.tell(), threading.Lock()
+
+    def read(block: memoryview, offset: int) -> int:
+        if stream is data and hasattr(os, "preadv") and len(block) < 1 << 30:  # Linux reads under 2 GiB a call.
+            return os.preadv(stream.fileno(), [block], start + offset)
+        with lock:
+            stream.seek(start + offset)
+            return stream.readinto(block)
+
+    return read
+
+
+def _write_blocks(file: io.BufferedWriter, blocks: Sequence[np.ndarray], offsets: Sequence[int]) -> list[str]:
+    """Write the blocks and return their checksums. Other threads sum, and send to the disk, what has been written."""
+    shares = _shares(offsets)
+    if len(shares) < 2:
+        file.writelines(block.data for block in blocks)
+        return [_checksum(block.data) for block in blocks]
+    with ThreadPoolExecutor(2) as pool:
+        sums = pool.submit(lambda: [_checksum(block.data) for block in blocks])
+        syncing = None
+        for share in shares:
+            file.writelines(blocks[index].data for index in share)
+            if syncing is None or (syncing.done() and not syncing.exception()):
+                syncing = pool.submit(os.fsync, file.fileno())
+    assert syncing is not None
+    syncing.result()  # The system reports a failed write to one fsync only.
+    return sums.result()
+
+
+def _shares(offsets: Sequence[int]) -> list[list[int]]:
+    """The blocks' indices, in runs that are worth a thread: reads, writes and checksums release the interpreter."""
+    runs = itertools.groupby(range(len(offsets) - 1), lambda index: offsets[index] // _SHARE_BYTES)
+    return [list(run) for _, run in runs]
+
+
+def _checksum(block: bytes | memoryview) -> str:
+    return f"{zlib.crc32(block):08x}"

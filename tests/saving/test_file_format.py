@@ -78,7 +78,7 @@ def test_h5py_alone_reads_a_tensor():
     with h5py.File("a.h5") as file:
         entry = json.loads(file["manifest"][()].tobytes())["tensors"][1]
         block = file["data"][entry["offset"] :].tobytes()
-    assert zlib.crc32(block) == entry["crc32"] and entry["name"] == "second"
+    assert zlib.crc32(block) == int(entry["crc32"], 16) and entry["name"] == "second"
     np.testing.assert_array_equal(np.frombuffer(block, entry["dtype"]).reshape(entry["shape"]), state["second"])
 
 
