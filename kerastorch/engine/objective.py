@@ -1,6 +1,7 @@
 """What `compile` was told to measure, and its pairing with a module's outputs."""
 
 import copy
+import dataclasses
 import fnmatch
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -84,6 +85,12 @@ class Objective:
             found += [(regularizer, parameters[name]) for name in names]
         return found
 
+    def loss_parameters(self) -> dict[str, Tensor]:
+        """The parameters that loss modules hold, such as a learnt temperature."""
+        given = tree_leaves(self.arguments["loss"])
+        owners = [loss for loss in given if isinstance(loss, nn.Module)]
+        return {f"{type(loss).__name__}.{name}": p for loss in owners for name, p in loss.named_parameters()}
+
     def _resolve_metrics(self, value: Any) -> Any:
         if value is None:
             return None
@@ -154,6 +161,8 @@ class Plan:
                 route = route._replace(weighted=route.weighted and what == "weighted_metrics")
                 target, prediction, _ = route.select(y, y_pred, weight)
                 info = self._infos.get(name) or losses.describe_output(prediction, name)
+                if self._objective.losses is None and own_losses(y_pred):
+                    info = _under_own_loss(info, y_pred, target, [metric for _, metric in named_metrics])
                 prefix = f"{name}_" if len(outputs) > 1 and outputs.named else ""
                 for label, metric in named_metrics:
                     taken = ["loss", *(term.key for term in terms), *(term.name for term in self.losses or ())]
@@ -178,6 +187,18 @@ class Plan:
             # Several outputs, one target and one loss: the loss is meant to see them all.
             outputs.keys = {"output": None}
         return outputs
+
+
+def _under_own_loss(info: OutputInfo, y_pred: Any, target: Any, measured: list[Metric]) -> OutputInfo:
+    """What metrics must know of a loss that the module computes out of our sight."""
+    if "CausalLM" in type(y_pred).__name__ and any(metric.additive for metric in measured):
+        raise ValueError(
+            "A causal language model shifts its labels inside its own loss, so metrics would score each prediction "
+            "against the wrong token. Override prepare_outputs to return "
+            "y[:, 1:], {'loss': y_pred.loss, 'logits': y_pred.logits[:, :-1]}."
+        )
+    is_labels = isinstance(target, Tensor) and not target.is_floating_point()
+    return dataclasses.replace(info, ignore_class=-100) if is_labels else info  # PyTorch's default ignore_index
 
 
 def _route(outputs: Outputs, name: str, y: Any, weight: Any, measured: int) -> Route:

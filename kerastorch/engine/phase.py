@@ -97,6 +97,7 @@ class Phase:
         """Take in what a callback may have changed since the last batch."""
         if self._modes and self.purpose is Purpose.FIT:
             self.set_modes(self._modes)
+            self.runtime.updater.follow_groups(self.runtime.module)
         self.path.refresh()
 
     def reset(self) -> None:

@@ -20,8 +20,8 @@ def to_numpy(outputs: Any) -> Any:
         # The module may hand out a view of a parameter, or a buffer that it fills again.
         return array.copy() if outputs.is_cpu else array
     if hasattr(outputs, "to_tuple"):  # Hugging Face: a key-value cache is not a prediction
-        outputs = {key: value for key, value in outputs.items() if key != "past_key_values"}
-    elif dataclasses.is_dataclass(outputs):
+        return type(outputs)(**{key: to_numpy(value) for key, value in outputs.items() if key != "past_key_values"})
+    if dataclasses.is_dataclass(outputs):
         outputs = vars(outputs)
     if isinstance(outputs, Mapping):
         return {key: to_numpy(value) for key, value in outputs.items()}
@@ -81,7 +81,8 @@ def _join(parts: Sequence[Any], rows: Sequence[int]) -> Any:
     if isinstance(first, np.ndarray):
         return _join_arrays(parts, rows)
     if isinstance(first, Mapping):
-        return {key: _join([part[key] for part in parts], rows) for key in first}
+        joined = {key: _join([part[key] for part in parts], rows) for key in first}
+        return type(first)(**joined) if hasattr(first, "to_tuple") else joined
     if isinstance(first, list) and _one_item_a_row(parts, rows):
         return [item for part in parts for item in part]
     if isinstance(first, list | tuple):

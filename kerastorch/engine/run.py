@@ -72,7 +72,6 @@ class Run(Progress):
     def execute(self) -> None:
         """Run all epochs, with every hook in Keras's order."""
         runtime = self.phase.runtime
-        runtime.updater.warn_about_strays(runtime.module)
         modes = Modes(runtime.module)
         tunes_memory = not runtime.run_eagerly and runtime.strategy.device.type == "cpu"
         with self._deferring_ctrl_c(), memory.held() if tunes_memory else nullcontext():
@@ -144,10 +143,13 @@ class Run(Progress):
         self.data_wait = 0.0
         self.callbacks.on_epoch_begin(self.epoch)
         if self._trained is None:
+            runtime = self.phase.runtime
+            runtime.updater.follow_groups(runtime.module)
+            runtime.updater.warn_about_strays(runtime.module, runtime.objective.loss_parameters())
             self.phase.path.begin_epoch(self._certain_steps())
             if not (self.step and self.model.stop_training):
                 run_batches(self.phase, self._epoch_batches(), self.callbacks, self)
-            self.phase.runtime.updater.end_epoch()
+            runtime.updater.end_epoch()
             self._trained = {"logs": self.phase.tally.read(merged=True), "random": get_random_state()}
             self._trained["validation"] = self._validation_state()
         logs = dict(self._trained["logs"])

@@ -38,6 +38,7 @@ class Updater:
         self.begun = False
         self._strategy = strategy
         self._covers_module = False
+        self._strays: set[str] = set()
         self._constraints: list[Callable[[], None]] = []
         self._parameters: dict[str, list[Any]] = {}
 
@@ -70,11 +71,20 @@ class Updater:
         self.begun = True
         return self.optimizers[LONE].begin_step()
 
-    def warn_about_strays(self, module: nn.Module) -> None:
-        """Warn if a trainable parameter belongs to no optimizer."""
+    def follow_groups(self, module: nn.Module) -> None:
+        """Bind again if a callback has called a torch optimizer's `add_param_group`."""
+        for optimizer in self.optimizers.values():
+            groups = optimizer.param_groups if optimizer.torch_optimizer else None
+            if groups and sum(len(group["params"]) for group in groups) != len(optimizer.parameters):
+                self.bind(module)
+
+    def warn_about_strays(self, module: nn.Module, others: Mapping[str, Tensor]) -> None:
+        """Warn if a trainable parameter, of the module or among `others`, has come to belong to no optimizer."""
         owned = set(self._parameters[LONE])
-        strays = [name for name, p in module.named_parameters() if p.requires_grad and p not in owned]
-        if strays and self.optimizers:
+        candidates = {**({} if self._covers_module else dict(module.named_parameters())), **others}
+        strays = [name for name, p in candidates.items() if p.requires_grad and p not in owned]
+        known, self._strays = self._strays, set(strays)
+        if self._strays - known and self.optimizers:
             warnings.warn(
                 f"{len(strays)} trainable parameters belong to no optimizer and will not be trained: "
                 f"{', '.join(strays[:5])}. Compile with an optimizer that has them, or set requires_grad = False.",
@@ -102,7 +112,15 @@ class Updater:
         scaler = self.scalers.get(key or LONE)
         loss = loss if loss.ndim == 0 else loss.mean()
         several = key is not None and len(self.optimizers) > 1
-        self._strategy.backward(loss * scaler.scale if scaler else loss, parameters, wanted, retain_graph=several)
+        try:
+            self._strategy.backward(loss * scaler.scale if scaler else loss, parameters, wanted, retain_graph=several)
+        except RuntimeError as error:
+            if several and "modified by an inplace operation" in str(error):
+                error.add_note(
+                    "An earlier minimize() in this step may have changed weights that this loss went through. "
+                    "Minimize this loss first, or run those layers again after the update."
+                )
+            raise
         found = self.finish(key, inputs)
         self._strategy.after_update()
         return found

@@ -84,6 +84,7 @@ class Optimizer(Configurable, SlotStore):
         self.steps = 0  # Batches seen, which is what schedules count.
         self.updates = 0
         self.ema_swapped = False
+        self._finalized = False  # The weights are their own average, whatever is loaded into them before the next step.
         self._pending = 0  # Batches in the open accumulation window,
         self._window: dict[int, int] = {}  # and the parameters that they reached, with sparse_dim if sparse.
         self._applies, self._overwrites, self._opens_window = True, False, True
@@ -244,6 +245,8 @@ class Optimizer(Configurable, SlotStore):
 
     def begin_step(self) -> Hashable:
         """Do a step's host-side work. Steps with equal keys run the same tensor operations in `update`."""
+        if self._finalized:
+            self._restart_averages()
         if self.schedule is not None:
             self._set_rate(_evaluate(self.schedule, self.steps))
         self.steps += 1
@@ -320,7 +323,7 @@ class Optimizer(Configurable, SlotStore):
     # The moving average of the weights
 
     def _averages(self) -> list[tuple[Tensor, Tensor]]:
-        averages = self.slots.get(AVERAGE, {})
+        averages = {} if self._finalized else self.slots.get(AVERAGE, {})
         return [(as_real(p), averages[n]) for n, p in zip(self.names, self.parameters, strict=True) if n in averages]
 
     def _average(self) -> None:
@@ -345,11 +348,19 @@ class Optimizer(Configurable, SlotStore):
             self.swap_ema()
         for weight, average in self._averages():
             weight.copy_(average)
+        self._finalized = self.use_ema
+
+    @torch.no_grad()
+    def _restart_averages(self) -> None:
+        self._finalized = False
+        for weight, average in self._averages():
+            average.copy_(weight)
 
     # State
 
     def state_dict(self) -> State:
         """Counters, the rate, and slots by parameter name. Sharded slots are gathered, so every process calls this."""
+        slots = {slot: tensors for slot, tensors in self.slots.items() if slot != AVERAGE or not self._finalized}
         return {
             "kind": self._kind(),
             "iterations": self.updates,
@@ -359,7 +370,7 @@ class Optimizer(Configurable, SlotStore):
             "ema_swapped": self.ema_swapped,
             "learning_rate": self._get_rate(),
             "schedule": self.schedule.state_dict() if isinstance(self.schedule, Stateful) else None,
-            "slots": {slot: {n: gathered(t) for n, t in tensors.items()} for slot, tensors in self.slots.items()},
+            "slots": {slot: {n: gathered(t) for n, t in tensors.items()} for slot, tensors in slots.items()},
         }
 
     def _kind(self) -> str:
@@ -387,7 +398,7 @@ class Optimizer(Configurable, SlotStore):
         self.updates, self.steps, self._pending = int(state["iterations"]), int(state["steps"]), int(state["pending"])
         if self._pending:
             self._window = {at: state["window"][name] for at, name in enumerate(self.names) if name in state["window"]}
-        self.ema_swapped = bool(state["ema_swapped"])
+        self.ema_swapped, self._finalized = bool(state["ema_swapped"]), False
         self._set_rate(float(state["learning_rate"]))
         if isinstance(self.schedule, Stateful) and state["schedule"] is not None:
             self.schedule.load_state_dict(state["schedule"])

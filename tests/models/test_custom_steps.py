@@ -331,3 +331,77 @@ def test_freezing_and_unfreezing_need_no_second_compile():
 def test_a_misspelt_optimizer_key_is_named():
     with pytest.raises(ValueError, match="Did you mean 'critic'"):
         GAN(adversaries()).compile({"generator": "adam", "critik": "adam"})
+
+
+@pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_begin"])
+def test_a_group_that_a_callback_adds_is_trained_from_then_on(hook):
+    net = nn.Sequential(nn.Linear(4, 8).requires_grad_(False), nn.Tanh(), nn.Linear(8, 3))
+    reference = copy.deepcopy(net)
+    optimizer, by_hand = (torch.optim.SGD(each[2].parameters(), 0.1) for each in (net, reference))
+
+    def unfreeze(index, logs, net=net, optimizer=optimizer):
+        if index == 1 and len(optimizer.param_groups) == 1:
+            optimizer.add_param_group({"params": net[0].requires_grad_(True).parameters(), "lr": 0.5})
+
+    model = kt.Model(net, device="cpu")
+    model.compile(optimizer, nn.CrossEntropyLoss())
+    model.fit(X, Y, callbacks=[kt.callbacks.LambdaCallback(**{hook: unfreeze})], **RUN)
+    for step, (x, y) in enumerate(BATCHES * 2):
+        unfreeze(step // 3 if hook == "on_epoch_begin" else step, None, reference, by_hand)
+        descend(by_hand, F.cross_entropy(reference(x), y))
+    assert_same(net, reference)
+
+
+def test_a_layer_that_a_callback_unfreezes_outside_the_optimizer_is_reported_once():
+    net = classifier()
+    net[:2].requires_grad_(False)
+    model = kt.Model(net, device="cpu")
+    model.compile(torch.optim.SGD(net[4].parameters()), nn.CrossEntropyLoss())
+    unfreeze = kt.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: net.requires_grad_(True))
+    with pytest.warns(UserWarning, match="belong to no optimizer") as seen:
+        model.fit(X, Y, callbacks=[unfreeze], **RUN | {"epochs": 4})
+    assert len(seen) == 1
+
+
+def test_a_parameter_of_the_loss_trains_if_the_optimizer_has_it_and_is_reported_if_not():
+    class Tempered(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(()))
+
+        def forward(self, logits, labels):
+            return F.cross_entropy(logits * self.scale, labels)
+
+    model, loss = kt.Model(classifier(), device="cpu"), Tempered()
+    model.compile("sgd", loss)
+    with pytest.warns(UserWarning, match="Tempered.scale"):
+        model.fit(X, Y, **RUN)
+    model.compile(torch.optim.SGD([*model.module.parameters(), loss.scale], 0.1), loss)
+    model.fit(X, Y, **RUN)
+    assert loss.scale != 1
+
+
+def test_a_graph_that_an_earlier_update_made_stale_is_explained():
+    class Stale(kt.Model):
+        def train_step(self, real):
+            score = self.module.critic(self.module.generator(real[:, :2])).mean()
+            self.minimize(score, "critic")
+            self.minimize(-score, "generator")
+
+    model = Stale(adversaries(), device="cpu")
+    model.compile({"generator": "adam", "critic": "adam"})
+    with pytest.raises(RuntimeError, match="Minimize this loss first"):
+        model.fit(X, **RUN)
+
+
+@pytest.mark.parametrize("through_a_file", [False, True])
+def test_weights_set_between_fits_are_not_overwritten_by_the_old_average(through_a_file, tmp_path):
+    model = kt.Model(nn.Linear(4, 3), device="cpu")
+    model.compile(kt.optimizers.SGD(0, use_ema=True), nn.CrossEntropyLoss())
+    model.fit(X, Y, **RUN)
+    if through_a_file:
+        model.save(tmp_path / "model.h5")
+        model = kt.load_model(tmp_path / "model.h5")
+    model.set_weights([np.ones((3, 4)), np.ones(3)])
+    model.fit(X, Y, validation_split=0.2, callbacks=[kt.callbacks.SwapEMAWeights()], **RUN)
+    assert all((weight == 1).all() for weight in model.get_weights())

@@ -57,7 +57,7 @@ def test_a_hugging_face_classifier(bert, given):
     outputs = reference.eval()(**x, labels=labels)
     accuracy = (outputs.logits.argmax(1) == labels).float().mean()
     assert model.evaluate(*data, verbose=0) == pytest.approx([outputs.loss.item(), accuracy.item()], abs=1e-5)
-    np.testing.assert_allclose(model.predict(x, 5, verbose=0)["logits"], outputs.logits.detach(), atol=1e-5)
+    np.testing.assert_allclose(model.predict(x, 5, verbose=0).logits, outputs.logits.detach(), atol=1e-5)
 
 
 def test_a_hugging_face_classifier_under_a_named_loss(bert):
@@ -120,3 +120,36 @@ def test_a_torchvision_detector():
     assert len(found) == 5
     for ours, theirs in zip(found, wanted, strict=True):
         np.testing.assert_allclose(ours["boxes"], theirs["boxes"].detach(), atol=1e-4)
+
+
+def test_metrics_skip_the_padding_that_the_modules_loss_skips():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"d_model": 8, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    net = T5ForConditionalGeneration(T5Config(vocab_size=6, decoder_start_token_id=0, **sizes)).eval()
+    tokens, labels = torch.randint(6, (8, 5)), torch.randint(6, (8, 3))
+    labels[:4, 1:] = -100
+    model = kt.Model(net, device="cpu")
+    model.compile(metrics=["accuracy"])
+    outputs = net(tokens, labels=labels)
+    accuracy = (outputs.logits.argmax(-1) == labels)[labels >= 0].float().mean()
+    assert model.evaluate(tokens, labels, verbose=0) == pytest.approx([outputs.loss.item(), accuracy.item()])
+
+
+def test_a_causal_models_metrics_need_the_shift_spelt_out():
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    class Shifted(kt.Model):
+        def prepare_outputs(self, x, y, y_pred):
+            return y[:, 1:], {"loss": y_pred.loss, "logits": y_pred.logits[:, :-1]}
+
+    net = GPT2LMHeadModel(
+        GPT2Config(vocab_size=4, n_embd=8, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
+    ).eval()
+    tokens, plain, shifted = torch.randint(4, (8, 6)), kt.Model(net, device="cpu"), Shifted(net, device="cpu")
+    for model in (plain, shifted):
+        model.compile(metrics=["accuracy"])
+    with pytest.raises(ValueError, match="prepare_outputs"):
+        plain.evaluate(tokens, tokens, verbose=0)
+    accuracy = (net(tokens).logits[:, :-1].argmax(-1) == tokens[:, 1:]).float().mean()
+    assert shifted.evaluate(tokens, tokens, verbose=0)[1] == pytest.approx(accuracy.item())

@@ -149,7 +149,8 @@ class CompiledStep:
         phase, self._stale = self._phase, False
         runtime = phase.runtime
         self._optimizer = None if phase.observed or phase.purpose is not Purpose.FIT else runtime.updater.traceable()
-        place = (phase.purpose, self._signature, phase.set_modes, self._optimizer is None)
+        trained = len(runtime.updater.parameters(None))
+        place = (phase.purpose, self._signature, phase.set_modes, self._optimizer is None, trained)
         self._programs = runtime.cache.setdefault(place, {})
         if not all(program.is_valid(phase) for program in self._programs.values()):
             self._programs.clear()
