@@ -191,11 +191,11 @@ def test_what_cannot_be_compiled_falls_back_and_says_so_once(function):
     assert len([warning for warning in caught if "uncompiled" in str(warning.message)]) == 1
 
 
-def test_a_missing_compiler_falls_back(monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.cpp.cxx", (None, "/no/such/compiler"))
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
+def test_a_missing_compiler_falls_back():
+    from torch._inductor import config
+
     module = small(lambda self, x: self.b(self.a(x).sin() * 1.2345))
-    with pytest.warns(UserWarning, match="runs uncompiled"):
+    with config.patch({"cpp.cxx": (None, "/no/such/compiler")}), pytest.warns(UserWarning, match="runs uncompiled"):
         assert_matches_eager(module, torch.randn(40, 4), "not compiled", jit_compile=True)
 
 
