@@ -31,7 +31,9 @@ class DiskStream(RowStream):
         self._table = table
         on_disk = [column for column in columns_of(table) if isinstance(column, DiskColumn)]
         size = row_bytes(table) + _TEXT_BYTES * sum(column.dtype.hasobject for column in on_disk)
-        self._window_batches = max(1, WINDOW_BYTES // (size * batch_size))
+        # Windows of equal size, since a short last one would end each epoch on a few segments.
+        windows = -(-self.steps // max(1, WINDOW_BYTES // (size * batch_size)))
+        self._window_batches = -(-self.steps // windows)
         window = self._window_batches * batch_size
         widest = max(on_disk, key=row_bytes)
         chunks = -(-window // (MOST_SEGMENTS * widest.chunk_rows))

@@ -26,23 +26,29 @@ class FullySharded(Distributed):
     _is_custom = False
 
     def distribute(self, module: nn.Module) -> Callable[..., Any]:
-        if not isinstance(module, FSDPModule):
-            super().agree_on_weights(module, again=True)
-            mesh = init_device_mesh(self.device.type, (self.size,))
-            for unit in (*_blocks(module), module):
-                unit.register_forward_hook(_copy_views)
-                fully_shard(unit, mesh=mesh, reshard_after_forward=True)
-        if self._root is not module:
-            self._root = module
-            self._units = [unit for unit in module.modules() if isinstance(unit, FSDPModule)]
+        if self._root is None:
+            self._root = root = module if isinstance(module, FSDPModule) else self._shard(module)
+            self._units = [unit for unit in root.modules() if isinstance(unit, FSDPModule)]
             for unit in self._units:  # Each loss is scaled by its process's share, so the gradients are summed.
                 unit.set_gradient_divide_factor(1.0)
                 unit.set_force_sum_reduction_for_comms(True)
-            vars(module)["as_forward"] = _call
-            register_fsdp_forward_method(module, "as_forward")
+            vars(root)["as_forward"] = _call
+            register_fsdp_forward_method(root, "as_forward")
+            self._as_forward = vars(root).pop("as_forward")
         if late := [name for name, parameter in module.named_parameters() if not isinstance(parameter, DTensor)]:
             raise ValueError(f"{late[0]} was added after the module was sharded. Finish the module before compile().")
         return module
+
+    def _shard(self, module: nn.Module) -> nn.Module:
+        if any(isinstance(parameter, DTensor) for parameter in module.parameters()):
+            raise ValueError("Parts of the module are sharded, but not its root. Pass a fresh one, or shard the root.")
+        super().agree_on_weights(module, again=True)
+        mesh = init_device_mesh(self.device.type, (self.size,))
+        root = module if _has_forward(module) else nn.Sequential(module)  # FSDP refuses a bare container.
+        for unit in (*_blocks(module), root):
+            unit.register_forward_hook(_copy_views)
+            fully_shard(unit, mesh=mesh, reshard_after_forward=True)
+        return root
 
     def agree_on_weights(self, module: nn.Module, again: bool = False) -> None:
         self.broadcast(list(module.buffers()))
@@ -62,7 +68,7 @@ class FullySharded(Distributed):
                 unit.reshard()
 
     def _gather_root(self) -> None:
-        self._root.as_forward(lambda: None)
+        self._as_forward(lambda: None)
 
     def whole(self, parameter: Tensor) -> Tensor:
         return parameter.full_tensor(grad_placements=[Partial()]) if isinstance(parameter, DTensor) else parameter
@@ -73,7 +79,7 @@ class FullySharded(Distributed):
         for tensor in others:
             tensor.retain_grad()
         # FSDP reduces the gradients only if the pass goes through an output of its root, and cannot name its inputs.
-        self._root.as_forward(lambda: loss * share).backward(retain_graph=retain_graph)
+        self._as_forward(lambda: loss * share).backward(retain_graph=retain_graph)
         for tensor in others:
             if tensor.grad is not None and share:
                 tensor.grad /= share
@@ -101,6 +107,10 @@ def _call(function: Callable[[], Any]) -> Any:
     return function()
 
 
+def _has_forward(module: Any) -> bool:
+    return module is not None and type(module).forward is not nn.Module.forward
+
+
 def _copy_views(module: nn.Module, args: Any, outputs: Any) -> Any:
     """An in-place change to a view would drop the hook that FSDP puts on it, and with it the block's gradients."""
     if not torch.is_grad_enabled():
@@ -114,8 +124,7 @@ def _blocks(root: nn.Module) -> list[nn.Module]:
     blocks = []
     for parent in root.modules():
         for item in parent if isinstance(parent, nn.Sequential | nn.ModuleList) else ():
-            is_callable = item is not None and type(item).forward is not nn.Module.forward
-            if not is_callable or any(hasattr(layer, "regularization_loss") for layer in item.modules()):
+            if not _has_forward(item) or any(hasattr(layer, "regularization_loss") for layer in item.modules()):
                 continue
             own = Counter(parameter for _, parameter in item.named_parameters(remove_duplicate=False))
             if sum(map(Tensor.numel, own)) >= BLOCK_PARAMETERS and all(uses[p] == count for p, count in own.items()):

@@ -97,6 +97,18 @@ class Tally:
         for metric in (*metrics, *self.metrics.values()):
             metric.reset_state()
 
+    @contextmanager
+    def undone(self, metrics: Iterable[Metric]) -> Iterator[None]:
+        """Forget whatever the block adds to the sums, to these metrics and to those that are shown."""
+        sums = self.state_dict()
+        states = [(metric, snapshot(metric.state_dict())) for metric in (*metrics, *self.metrics.values())]
+        try:
+            yield
+        finally:
+            self.load_state_dict(sums)
+            for metric, state in states:
+                metric.load_state_dict(state)
+
     def state_dict(self) -> State:
         """The sums. The metrics have their own state."""
         self.flush()

@@ -62,8 +62,7 @@ class Runtime:
         updater = Updater(optimizer, self.precision, self.strategy)
         objective.penalties(self.module)
         if not is_lazy(self.module):
-            self.call = self.strategy.distribute(self.module)
-            updater.bind(self.module)
+            self._distribute(updater)
         self.updater, self.objective, self.cache = updater, objective, {}
         self.run_eagerly, self.steps_per_execution, self.jit_compile = run_eagerly, steps_per_execution, jit_compile
 
@@ -80,9 +79,14 @@ class Runtime:
                 modes.restore()
         if is_lazy(self.module):
             return False
-        self.call = self.strategy.distribute(self.module)
-        self.updater.bind(self.module)
+        self._distribute(self.updater)
         return True
+
+    def _distribute(self, updater: Updater) -> None:
+        if self.strategy.size > 1:  # Sharding replaces the parameters, so a torch optimizer must learn their names.
+            updater.bind(self.module)
+        self.call = self.strategy.distribute(self.module)
+        updater.bind(self.module)
 
     def forward(self, x: Any, y: Any = None) -> Any:
         """The module's outputs, never in half precision. It is given `y` only if it computes its own loss."""

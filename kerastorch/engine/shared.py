@@ -51,14 +51,12 @@ class SharedPhase(Phase):
         if not isinstance(raw, Filler):
             return super().__call__(raw)
         # The step still runs, since the other processes wait for this one in every collective.
-        sums = self.tally.state_dict()
-        self._is_filler = True
-        try:
-            with self.borrowed_metrics():
+        with self.tally.undone(self.model.metrics):
+            self._is_filler = True
+            try:
                 outputs = super().__call__(raw.batch)
-                self.tally.load_state_dict(sums)
-        finally:
-            self._is_filler, self.tally.rows = False, 0
+            finally:
+                self._is_filler, self.tally.rows = False, 0
         return outputs
 
     def compute(self, batch: Batch, step: Callable[[Any], Any] | None = None, record: bool = False) -> tuple[Any, Any]:

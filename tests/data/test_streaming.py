@@ -83,13 +83,15 @@ def test_a_file_sorted_by_label_trains_as_well_as_shuffled_memory(monkeypatch):
     x, y = (x[order] / 16).astype("float32"), y[order]
     monkeypatch.setattr(disk, "WINDOW_BYTES", x.nbytes // 10)
 
-    def loss_after(inputs, shuffle):
-        kt.utils.set_random_seed(0)
+    def loss_after(inputs, shuffle, seed):
+        kt.utils.set_random_seed(seed)
         model = kt.Model(nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)))
         model.compile(kt.optimizers.Adam(0.01), "sparse_categorical_crossentropy")
         model.fit(inputs, y, epochs=2, shuffle=shuffle, verbose=0)
         return model.evaluate(x, y, verbose=0)
 
-    in_memory = loss_after(x, True)
-    assert loss_after(in_hdf5(x, chunks=(16, 64)), True) < 1.2 * in_memory
-    assert loss_after(x, False) > 3 * in_memory
+    in_memory, on_disk, unshuffled = (
+        np.mean([loss_after(inputs, shuffle, seed) for seed in range(8)])
+        for inputs, shuffle in ((x, True), (in_hdf5(x, chunks=(16, 64)), True), (x, False))
+    )
+    assert on_disk < 1.15 * in_memory < unshuffled / 3
