@@ -294,6 +294,7 @@ class Model(Steps):
             "module": self.strategy.module_state(self.module),
             "optimizers": {key: optimizer.state_dict() for key, optimizer in updater.optimizers.items()},
             "scalers": {key: scaler.state_dict() for key, scaler in updater.scalers.items()},
+            "losses": {name: p.detach() for name, p in self._runtime.objective.loss_parameters().items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -306,6 +307,9 @@ class Model(Steps):
         for key, scaler in self._runtime.updater.scalers.items():
             if key in state["scalers"]:
                 scaler.load_state_dict(state["scalers"][key])
+        for name, parameter in self._runtime.objective.loss_parameters().items():
+            if name in state.get("losses", {}):
+                parameter.detach().copy_(state["losses"][name].view_as(parameter))
 
     def get_compile_config(self) -> State | None:
         """The arguments of `compile`, as plain data."""

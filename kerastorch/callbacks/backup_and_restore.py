@@ -60,10 +60,10 @@ class BackupAndRestore(Callback):
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._catch_sigterm()
         run, backup = self.model.run, self._read()
-        self._start = backups.outline(self.model)
+        self._start = backups.opening(self.model)
         self._made_folder = backup["made_folder"] if backup else not os.path.exists(self.backup_dir)
         if backup and self._accepts(backup):
-            backups.warn_of_differences(self.model, backup)
+            backups.warn_of_differences(self.model, self._start, backup)
             self._resume(backup)
             self._start = backup["start"]
             if self.params.get("verbose") and run.total_steps:

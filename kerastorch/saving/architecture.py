@@ -30,6 +30,7 @@ _ACTIVATIONS = """celu elu gelu glu hardsigmoid hardswish hardtanh leaky_relu lo
 STOCK_FUNCTIONS = {name: getattr(nn.functional, name) for name in _ACTIVATIONS} | {
     f"torch.{name}": getattr(torch, name) for name in ("abs", "cos", "exp", "relu", "sigmoid", "sin", "tanh")
 }
+STOCK_FUNCTIONS |= {f"nn.{name}": layer for name, layer in STOCK_LAYERS.items()}  # As in `self.norm_layer`.
 _FUNCTION_NAMES = {id(function): name for name, function in STOCK_FUNCTIONS.items()}
 
 # Past these, a value is more likely a cache or a data set than a setting.

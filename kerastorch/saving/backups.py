@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from kerastorch._torch import own_attributes
+from kerastorch.data.batch import fingerprint
 from kerastorch.protocols import State
 from kerastorch.saving.architecture import STOCK_LAYERS, own_class
 from kerastorch.saving.models import plain_state, restored, simple_attributes, trainable_flags
 from kerastorch.saving.weights import match_weights, model_state
 from kerastorch.utils.wrapping import join, plain_modules
 
-_SHARED = ("module", "optimizers", "scalers")  # The rest of a model's state may differ between processes.
+_SHARED = ("module", "optimizers", "scalers", "losses")  # The rest of a model's state may differ between processes.
 
 
 def outline(model: Any) -> State:
@@ -36,8 +37,13 @@ def outline(model: Any) -> State:
     }
 
 
+def opening(model: Any) -> State:
+    """The `outline` of a run that has not begun, and a checksum of its targets if they are in memory."""
+    return outline(model) | {"targets": fingerprint(model.run.stream.targets)}
+
+
 def capture(model: Any, start: Mapping[str, Any]) -> State:
-    """The run as it stands. `start` is its first `outline`. Every process calls this."""
+    """The run as it stands. `start` is its `opening`. Every process calls this."""
     state, run = plain_state(model), model.run.state_dict()
     callbacks = run.pop("callbacks")
     own = {key: value for key, value in state.items() if key not in _SHARED}
@@ -78,11 +84,14 @@ def check(model: Any, backup: Mapping[str, Any]) -> None:
         optimizer.check_state_dict(backup["model"]["optimizers"].get(key, {}))
 
 
-def warn_of_differences(model: Any, backup: Mapping[str, Any]) -> None:
+def warn_of_differences(model: Any, start: Mapping[str, Any], backup: Mapping[str, Any]) -> None:
     """Say where resuming will not give what the script seems to ask for."""
-    rates, run = outline(model)["rates"], backup["run"]
-    notes = []
-    if rates not in (backup["start"]["rates"], backup["now"]["rates"]):
+    run, notes = backup["run"], []
+    if start["targets"] != backup["start"]["targets"]:
+        notes.append(
+            "The backed-up run had other targets. Seed any random split, and give each fit its own backup_dir."
+        )
+    if start["rates"] not in (backup["start"]["rates"], backup["now"]["rates"]):
         notes.append("The backed-up run began with another learning rate, and goes on with its own.")
     if 1 + len(backup["other_processes"]) != model.strategy.size:
         notes.append("Resuming this run cannot be exact: the number of processes has changed.")

@@ -74,7 +74,7 @@ def restored(
     with undone_on_error(own, undo):
         freeze(contents.get("trainable", {}))
         if not was_compiled and contents.get("compile"):
-            model.compile_from_config(contents["compile"], custom_objects)
+            _compile(model, contents["compile"], custom_objects)
         model.load_state_dict(own | saved | {"module": weights})
         yield
 
@@ -86,6 +86,15 @@ def simple_attributes(model: Any) -> State:
         for name, value in vars(model).items()
         if type(value) in (bool, int, float, str) and name not in _MODEL_FLAGS
     }
+
+
+def _compile(model: Any, config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None) -> None:
+    try:
+        model.compile_from_config(config, custom_objects)
+    except ValueError as error:
+        if custom_objects is not None:
+            raise
+        raise ValueError(f"compile the model before load(), or use kt.load_model. {error}") from error
 
 
 def _describe_subclass(model: Any) -> State | None:

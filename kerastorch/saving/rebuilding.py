@@ -1,7 +1,9 @@
 """A module tree from what architecture.py wrote. Classes come from closed lists, and tensors from the file."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from kerastorch._torch import MODULE_BOOKKEEPING, module_slots, refresh_derived
 from kerastorch.saving.architecture import STOCK_FUNCTIONS, STOCK_LAYERS, has_hooks
+from kerastorch.saving.hdf5_check import byte_budget
 from kerastorch.utils.errors import did_you_mean
 from kerastorch.utils.randomness import preserved_random_state
 from kerastorch.utils.wrapping import join, plain_modules
@@ -45,6 +48,8 @@ class _Builder:
     ) -> None:
         self.nodes, self.weights, self.custom_objects, self.ours = nodes, weights, custom_objects, ours
         self.built: dict[str, nn.Module] = {}
+        stored = {id(value): value.numel() for value in weights.values() if isinstance(value, torch.Tensor)}
+        self.bytes_left = byte_budget(4 * sum(stored.values()))
 
     def build(self, path: str) -> nn.Module:
         node = self.nodes[path]
@@ -97,7 +102,8 @@ class _Builder:
         if node["package"] == "kerastorch" and name in self.ours():
             found = self.ours()[name]
             if "config" in node:
-                return found.from_config(node["config"], self.custom_objects)
+                with self._within_budget():
+                    return found.from_config(node["config"], self.custom_objects)
         else:
             found = (STOCK_LAYERS if node["package"] == "torch" else self.custom_objects).get(name)
         if found is None:
@@ -113,12 +119,27 @@ class _Builder:
         if not isinstance(found, type):
             return found()
         if "config" in node and node["package"] != "torch":
-            return found.from_config(node["config"]) if hasattr(found, "from_config") else found(**node["config"])
+            with self._within_budget():
+                return found.from_config(node["config"]) if hasattr(found, "from_config") else found(**node["config"])
         if node["package"] == "torch" or not ("obstacle" in node or node.get("hooks")):
             return self._assemble(found, path, node)
         if inspect.signature(found).parameters and found.__init__ is not nn.Module.__init__:  # type: ignore[misc]
             _refuse(path, node, node.get("obstacle", "had hooks, which a file cannot hold"))
         return found()
+
+    @contextmanager
+    def _within_budget(self) -> Iterator[None]:
+        """A config chooses its layers' sizes. Stop one that dwarfs the file before its memory is first written to."""
+        thread = threading.get_ident()
+
+        def count(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+            if threading.get_ident() == thread and not nn.parameter.is_lazy(parameter):
+                self.bytes_left -= parameter.nbytes
+                if self.bytes_left < 0:
+                    raise ValueError("its architecture is past the size limit for the weights that it holds.")
+
+        with nn.modules.module.register_module_parameter_registration_hook(count):
+            yield
 
     def _assemble(self, kind: type, path: str, node: Node) -> nn.Module:
         if "obstacle" in node:

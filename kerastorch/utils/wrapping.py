@@ -25,7 +25,8 @@ def plain_name(module: nn.Module, name: str) -> str:
     for segment in name.split("."):
         if owner is None or segment not in WRAPPER_SEGMENTS or unwrap(owner) is owner:
             kept.append(segment)
-        owner = None if owner is None else module_slots(owner).children.get(segment)
+        children = {} if owner is None else module_slots(owner).children
+        owner = children[segment] if segment in children else None  # noqa: SIM401 (TorchScript's have no `get`)
     return ".".join(kept)
 
 

@@ -319,3 +319,31 @@ def test_torch_losses_keep_their_options(loss):
     model.save("a.h5")
     results = [each.evaluate(X, X, verbose=0, return_dict=True) for each in (model, kt.load_model("a.h5"))]
     assert results[0] == results[1]
+
+
+class Wide(nn.Linear):
+    def __init__(self, width):
+        super().__init__(width, width)
+
+    def get_config(self):
+        return {"width": self.in_features}
+
+    def reset_parameters(self):
+        assert self.in_features < 100
+
+
+def test_a_config_cannot_ask_for_far_more_than_the_file_holds():
+    kt.Model(Wide(2)).save("a.h5")
+    contents = read_state("a.h5")
+    contents["architecture"][""]["config"]["width"] = 10_000
+    write_state("a.h5", contents)
+    with pytest.raises(FileError, match="size limit"):
+        kt.load_model("a.h5", {"Wide": Wide})
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_and_compiled_modules_save_as_their_weights_are_named():
+    net = network().eval()
+    for wrapped in (torch.jit.script(net), torch.compile(net, backend="eager")):
+        assert_computes_the_same(net, reloaded(wrapped, module=network().eval()), torch.randn(3, 4))
+    assert_computes_the_same(net, kt.load_model("a.h5").module.cpu(), torch.randn(3, 4))

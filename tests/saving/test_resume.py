@@ -215,3 +215,32 @@ def test_a_generator_says_once_that_it_cannot_be_exact():
         warnings.simplefilter("always")
         model.fit(batches(), epochs=2, steps_per_epoch=3, verbose=0, callbacks=[BackupAndRestore("backup", 1)])
     assert ["cannot be exact" in str(warning.message) for warning in caught] == [True]
+
+
+def test_other_targets_are_reported():
+    model, (x, y) = kt.Model(crashes.network()), crashes.rows()
+    model.compile("adam", crashes.LOSS)
+    model.fit(x, y, verbose=0, callbacks=[BackupAndRestore("backup", delete_checkpoint=False)])
+    with pytest.warns(UserWarning, match="other targets"):
+        model.fit(x, 2 - y, verbose=0, callbacks=[BackupAndRestore("backup")])
+
+
+class Tempered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = nn.Parameter(torch.ones(()))
+
+    def forward(self, logits, target):
+        return nn.functional.cross_entropy(logits / self.temperature, target)
+
+
+def test_a_loss_keeps_what_it_learned():
+    def train(*callbacks):
+        kt.utils.set_random_seed(0)
+        model, loss = kt.Model(crashes.network(), device="cpu"), Tempered()
+        model.compile(torch.optim.Adam([*model.module.parameters(), loss.temperature], 0.1), loss)
+        return model.fit(*crashes.rows(), epochs=2, verbose=0, callbacks=callbacks).history, loss.temperature.item()
+
+    with pytest.raises(Crash):
+        train(BackupAndRestore("backup"), at("on_epoch_end", 2))
+    assert train(BackupAndRestore("backup")) == train()
