@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils._python_dispatch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -33,7 +34,7 @@ def is_view(tensor: Tensor) -> bool:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module that `torch.compile` wrapped, or the module itself."""
-    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+    return module._orig_mod if "_orig_mod" in module._modules else module  # type: ignore[return-value]
 
 
 def run_backward(loss: Tensor, inputs: Sequence[Tensor] | None, retain_graph: bool) -> None:
@@ -93,11 +94,36 @@ def tensor_hooks(tensor: Tensor) -> list[Any]:
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
-def trace_graph(function: Any, inputs: Sequence[Tensor]) -> Any:
-    """Run `function`, and record its operations, those of backward passes too."""
-    from torch.fx.experimental.proxy_tensor import make_fx
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    """A dispatch mode that does not spend a second on importing Dynamo."""
 
-    return make_fx(function)(*inputs)
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def without_autograd() -> Any:
+    """A context in which operations go straight to their kernels, past autograd's and the views' bookkeeping."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def aliases_input(operation: Any) -> bool:
+    """Whether an operation may write to an input, or return a view of one."""
+    schema = getattr(operation, "_schema", None)
+    return schema is None or any(argument.alias_info for argument in schema.arguments) or "unsafe" in schema.name
+
+
+_FUNCTIONS = "mm addmm bmm _log_softmax _log_softmax_backward_data _softmax native_batch_norm native_layer_norm"
+_METHODS = "t view transpose permute select squeeze unsqueeze relu relu_ tanh tanh_ sigmoid sigmoid_ sum add mul"
+_METHODS += " add_ mul_ addmm_ baddbmm_ addcmul_"
+_BINDINGS = {name: getattr(torch, name) for name in _FUNCTIONS.split()} | {name: name for name in _METHODS.split()}
+
+
+def python_binding(operation: Any) -> Any:
+    """The function, or the name of the method, that takes an operation's arguments and is quicker to call."""
+    schema = getattr(operation, "_schema", None)
+    plain = schema and schema.name.startswith("aten::") and "out" not in schema.overload_name
+    return _BINDINGS.get(schema.name.removeprefix("aten::")) if schema and plain else None
 
 
 def compile_graph(graph: Any, inputs: Sequence[Tensor]) -> Any:

@@ -43,6 +43,9 @@ def opened(
             phase.prepare(first, stream.targets)
         if purpose is Purpose.FIT:
             stream.join_single_row = phase.refuses_single_row
+        else:
+            phase.path.expect(options["steps"] or stream.steps or 0)
+        phase.fed_by_user = not stream.in_memory or model._overrides("prepare_batch")
         with phase.job(is_fit=purpose is Purpose.FIT):
             yield phase, stream
     finally:

@@ -39,6 +39,7 @@ class Phase:
         self.loss: Tensor | None = None  # what the compiled loss last returned
         self.refuses_single_row = False  # whether a BatchNorm would have one value a channel
         self.observed = False  # whether a user's code runs between batches
+        self.fed_by_user = False  # whether a user's code makes the batches
         self.custom_step = model._overrides(f"{purpose}_step")
         self.built_in = not self.custom_step and not model._overrides("compute_loss", "compute_metrics")
         self.penalties = runtime.objective.penalties(runtime.module)
@@ -51,8 +52,8 @@ class Phase:
         self.class_weights = None if class_weight is None else ClassWeights(class_weight)
         self.set_modes = Modes.train if purpose is Purpose.FIT else Modes.infer
         self._modes: Modes | None = None
-        # On a GPU, a label out of range ends the process's use of the device, so it must be caught beforehand.
-        self._check_each_batch = runtime.strategy.device.type != "cpu"
+        self._labels_checked = False
+        self._off_cpu = runtime.strategy.device.type != "cpu"
 
     def prepare(self, raw: Any, all_targets: Any = None) -> None:
         """Probe the module on a first batch, settling dtypes, pairing, logits and axes."""
@@ -67,7 +68,7 @@ class Phase:
         self.tally.reset(())
         if all_targets is not None and self.built_in and not self.model._overrides("prepare_batch", "prepare_outputs"):
             self.plan.check_targets(all_targets)
-            self._check_each_batch = False
+            self._labels_checked = True
         if not self.custom_step:
             self.tally.metrics |= {metric.name: metric for metric in self.model._own_metrics()}
         self.path.choose(self.placement(*self._weigh(*batch)))
@@ -110,7 +111,10 @@ class Phase:
         batch = self.model.prepare_batch(raw)
         if self.class_weights:
             batch = self._weigh(*batch)
-        if self._check_each_batch and self.built_in:
+        if self.fed_by_user:
+            self.path.refresh()
+        # On a GPU or in compiled code, a label out of range cannot be recovered from, so it is caught beforehand.
+        if not self._labels_checked and (self._off_cpu or self.path.is_compiled):
             self._check_targets(batch[1])
         runtime.last_batch = batch = self.placement(*batch)
         self.tally.rows = _rows(batch)

@@ -146,7 +146,7 @@ class Run(Progress):
             runtime = self.phase.runtime
             runtime.updater.follow_groups(runtime.module)
             runtime.updater.warn_about_strays(runtime.module, runtime.objective.loss_parameters())
-            self.phase.path.begin_epoch(self._certain_steps())
+            self.phase.path.expect(*self._steps_ahead())
             if not (self.step and self.model.stop_training):
                 run_batches(self.phase, self._epoch_batches(), self.callbacks, self)
             runtime.updater.end_epoch()
@@ -162,14 +162,12 @@ class Run(Progress):
         self._earlier_steps += self.step
         self.epoch, self.step, self._logged = self.epoch + 1, 0, False
 
-    def _certain_steps(self) -> int:
-        """The steps that this fit takes at least. A callback that acts at an epoch's end may stop it there."""
-        may_stop = self.last_epoch is None or any(
-            not type(callback).__module__.endswith((".history", ".progbar_logger"))
-            for callback in self.callbacks.callbacks
-        )
-        epochs = 1 if may_stop else self.last_epoch - self.epoch  # type: ignore[operator]
-        return self._earlier_steps + epochs * (self.steps_per_epoch or self.stream.steps or 0)
+    def _steps_ahead(self) -> tuple[int, int]:
+        """The steps still planned, and the steps that this fit will have taken even if a callback stops it."""
+        steps = self.steps_per_epoch or self.stream.steps or 0
+        planned = steps * (1 if self.last_epoch is None else self.last_epoch - self.epoch)
+        homes = {type(callback).__module__.rpartition(".")[2] for callback in self.callbacks.callbacks}
+        return planned, self._earlier_steps + (planned if homes <= {"history", "progbar_logger"} else steps)
 
     def _epoch_batches(self) -> Iterator[Any]:
         """The epoch's batches. With `steps_per_epoch`, one pass over the data spans epochs, as in Keras."""

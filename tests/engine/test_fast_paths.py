@@ -14,12 +14,17 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kerastorch as kt
-from kerastorch.engine.fast import compiled, kernels, linear, path
+from kerastorch.engine.fast import kernels, linear, path, program, traced
 from kerastorch.engine.fast.purity import Impure, Watch
 
 SPARSE = "sparse_categorical_crossentropy"
 SETTINGS = {"scale": 1.0}
 HISTORY = []
+
+
+@pytest.fixture(autouse=True)
+def record_short_jobs(monkeypatch):
+    monkeypatch.setattr(traced, "STEPS_THAT_REPAY_RECORDING", dict.fromkeys(traced.Purpose, 2))
 
 
 class Net(nn.Module):
@@ -214,15 +219,17 @@ CHANGES = [
 ]
 
 
+@pytest.mark.parametrize("jit_compile", [False, True])
 @pytest.mark.parametrize("hook", ["on_epoch_begin", "on_train_batch_end"])
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_compiled_step_follows_what_callbacks_change(change, hook):
+def test_a_recorded_step_follows_what_callbacks_change(change, hook, jit_compile):
     def callbacks(model):
         return [kt.callbacks.LambdaCallback(**{hook: lambda index, _: index == 1 and change(model)})]
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "jit_compile")
-        assert_matches_eager(small(), torch.randn(40, 4), "compiled", jit_compile=True, callbacks=callbacks)
+        taken = "hooks" if change is CHANGES[-1] else "compiled; " if jit_compile else "replayed ("
+        assert_matches_eager(small(), torch.randn(40, 4), taken, jit_compile, callbacks=callbacks)
 
 
 @pytest.mark.parametrize(
@@ -238,13 +245,68 @@ def test_a_compiled_step_works_with_each_kind_of_update(optimizer):
     assert_matches_eager(module, torch.randn(40, 4), "compiled; ", jit_compile=True, optimizer=optimizer)
 
 
+def relu_pool(self, x):
+    return self.head(F.max_pool2d(F.relu(self.conv(x), inplace=True), 3, 2).flatten(1))
+
+
+@pytest.mark.parametrize(
+    ("build", "shape"),
+    [
+        (lambda: nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(), nn.Linear(8, 3)), (4,)),
+        (lambda: Net(relu_pool, conv=nn.Conv2d(1, 4, 3), head=nn.Linear(16, 3)), (1, 7, 7)),
+        (lambda: Net(lambda self, x: self.b(self.a(x)[0][:, -1]), a=nn.LSTM(4, 8), b=nn.Linear(8, 3)), (5, 4)),
+        (lambda: nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8), nn.Flatten(), nn.Linear(20, 3)), (5, 4)),
+        (lambda: small(lambda self, x: self.b(self.a(x.mul_(2)) * torch.tensor([1.0]).add_(1))), (4,)),
+        (lambda: small(lambda self, x: self.b(self.a(x.data) + self.a.bias.data)), (4,)),
+    ],
+)
+def test_a_replay_gives_the_very_bits_of_the_eager_step(build, shape):
+    module, x = build(), torch.randn(40, *shape)
+    (fast, found), (plain, expected) = train(module, x), train(module, x, run_eagerly=True)
+    assert fast.execution_path.startswith("replayed")
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    y = np.arange(40) % 3
+    results = [
+        (model.evaluate(x, y, 8, 0), model.predict(x, 8, 0), kt.utils.set_random_seed(0))[:2]
+        + tuple(model.train_on_batch(x[i : i + 8], y[i : i + 8]) for i in range(5))
+        for model in (fast, plain)
+    ]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_a_generator_that_changes_the_module_is_noticed():
+    def fit(**options):
+        kt.utils.set_random_seed(0)
+        model = kt.Model(small(), device="cpu")
+        model.compile("sgd", SPARSE, **options)
+
+        def batches():
+            for step in range(30):
+                model.module.beta = 1 + step // 10
+                yield torch.randn(8, 4), torch.arange(8) % 3
+
+        model.fit(batches(), verbose=0)
+        return model.get_weights()
+
+    torch.testing.assert_close(fit(), fit(run_eagerly=True), rtol=0, atol=0)
+
+
+def test_a_late_label_out_of_range_is_named_on_every_path():
+    batches = [(torch.randn(16, 4), torch.arange(16) % classes) for classes in (3, 3, 3, 3, 4)]
+    for jit_compile in (False, True):
+        model = kt.Model(small(), device="cpu")
+        model.compile(kt.optimizers.SGD(0.02, momentum=0.5), SPARSE, metrics=["accuracy"], jit_compile=jit_compile)
+        with pytest.raises(ValueError, match="labels 0 to 3"):
+            model.fit(iter(batches), verbose=0)
+
+
 def test_tuned_kernels_compile():
     assert_matches_eager(text_convnet(torch.amax), torch.randint(50, (40, 64)), "compiled; tuned", jit_compile=True)
 
 
 def test_rates_ragged_batches_validation_and_later_calls_trace_once_for_each_phase(monkeypatch):
-    traces, build = [], compiled.build_program
-    monkeypatch.setattr(compiled, "build_program", lambda *args: traces.append(1) or build(*args))
+    traces, build = [], program.record
+    monkeypatch.setattr(program, "record", lambda *args: traces.append(1) or build(*args))
     x, y = torch.randn(40, 4), np.arange(40) % 3
     model = kt.Model(small(), device="cpu")
     model.compile(kt.optimizers.SGD(0.02, momentum=0.5), SPARSE, metrics=["accuracy"], jit_compile=True)

@@ -76,8 +76,13 @@ class SequenceConvolution(torch.autograd.Function):
 
 def over_sequences(x: Tensor, weight: Tensor, bias: Tensor | None, padding: int) -> Tensor:
     """`F.conv1d` with a stride of 1."""
-    x = F.pad(x.transpose(1, 2), (0, 0, padding, padding)) if padding else x.transpose(1, 2).contiguous()
-    return SequenceConvolution.apply(x.unsqueeze(1).permute(0, 3, 1, 2), weight.unsqueeze(2), bias).squeeze(2)
+    x = F.pad(x.transpose(1, 2), (0, 0, padding, padding)).transpose(1, 2) if padding else x
+    return SequenceConvolution.apply(as_maps(x), weight.unsqueeze(2), bias).squeeze(2)
+
+
+def as_maps(x: Tensor) -> Tensor:
+    """Sequences as channels-last maps of height one."""
+    return x.transpose(1, 2).contiguous().unsqueeze(1).permute(0, 3, 1, 2)
 
 
 def _dense_backward(grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._torch import is_tracing, tree_map
+from kerastorch._torch import tree_map
 from kerastorch.engine.fast import convolution, dropout, linear, recurrent
 
 # Below these sizes a swap's own Python costs more than it saves.
@@ -17,7 +17,7 @@ MIN_DROPOUT_ELEMENTS = 16_384
 MIN_MAP_ELEMENTS = 8_192
 MIN_TINY_MAP_CHANNEL_PAIRS = 128 * 128
 MIN_LINEAR_PRODUCTS = 8_000_000
-MIN_SEQUENCE_PRODUCTS = 8_000_000
+MIN_SEQUENCE_PRODUCTS = 1_000_000
 MIN_GRU_STEPS = 8
 
 
@@ -28,14 +28,16 @@ class Kernels(TorchFunctionMode):
         super().__init__()
         self.used: set[str] = set()
         self.swaps = 0
+        self.compiling = False
         self._relaid = False
         self._handlers: dict[Any, Callable[..., Any]] = {F.dropout: self._dropout}
         if first_order:
-            self._handlers[torch.gru] = self._gru
+            self._handlers |= {torch.gru: self._gru, torch.lstm: self._lstm}
         if linear.onednn_is_faster():
             self._handlers[F.linear] = self._linear
         if may_change_layout:
             self._handlers |= {F.conv1d: self._conv1d, F.conv2d: self._conv2d, F.max_pool2d: self._max_pool2d}
+            self._handlers[F.max_pool1d] = self._max_pool1d
             self._handlers |= {Tensor.view: self._view, Tensor.view_as: self._view_as}
 
     def call(self, module: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -61,7 +63,7 @@ class Kernels(TorchFunctionMode):
         return result
 
     def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-        if training and not inplace and 0 < p < 1 and x.numel() >= MIN_DROPOUT_ELEMENTS and _are_plain(x):
+        if training and not inplace and 0.01 <= p <= 0.99 and x.numel() >= MIN_DROPOUT_ELEMENTS and _are_plain(x):
             return self._swap("dropout", dropout.dropout(x, p))
         return None
 
@@ -122,6 +124,22 @@ class Kernels(TorchFunctionMode):
             return self._swap("channels-last", F.max_pool2d(convolution.channels_last(x), *args, **kwargs), True)
         return None
 
+    def _max_pool1d(
+        self, x: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **options: Any
+    ) -> Tensor | None:
+        if x.ndim != 3 or x.stride(1) != 1 or x.shape[1] < 8 or options.get("return_indices") or not _are_plain(x):
+            return None
+        window, steps, spacing = ((1, _pair(value)[0]) for value in (kernel_size, stride or kernel_size, dilation))
+        y = F.max_pool2d(convolution.as_maps(x), window, steps, (0, _pair(padding)[0]), spacing, **options)
+        return self._swap("channels-last", y.squeeze(2), True)
+
+    def _lstm(self, *args: Any) -> Any:
+        if not self.compiling:
+            return None
+        # Inductor cannot compile oneDNN's LSTM, but it can the cell's own operations.
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return torch.lstm(*args)
+
     def _view(self, x: Tensor, *shape: Any, **kwargs: Any) -> Tensor | None:
         if not self._relaid or x.is_contiguous():
             return None
@@ -134,7 +152,7 @@ class Kernels(TorchFunctionMode):
         return self._view(x, other.shape)
 
     def _gru(self, x: Tensor, first: Tensor, weights: Any, has_biases: Any, *options: Any) -> Any:
-        if x.ndim != 3 or has_biases is not True or not _are_plain(x, first, *weights) or is_tracing():
+        if x.ndim != 3 or has_biases is not True or not _are_plain(x, first, *weights) or self.compiling:
             return None
         _, rate, training, bidirectional, batch_first = options
         if x.shape[int(batch_first)] < MIN_GRU_STEPS or not torch.is_grad_enabled():

@@ -1,0 +1,189 @@
+"""The built-in step as a recorded program for one shape of batch. What a recording cannot hold is done after it."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from kerastorch._torch import tree_flatten, tree_leaves, tree_unflatten
+from kerastorch.engine.fast.compiling import build_compiled
+from kerastorch.engine.fast.purity import Impure, Watch
+from kerastorch.engine.fast.recording import Function, record
+from kerastorch.engine.fast.replay import build_replay
+from kerastorch.engine.logs import Entry
+from kerastorch.engine.objective import update_metrics
+from kerastorch.engine.runtime import Purpose
+from kerastorch.engine.update import LONE
+from kerastorch.losses import Sum
+from kerastorch.utils.randomness import preserved_random_state
+
+if TYPE_CHECKING:
+    from kerastorch.engine.phase import Batch, Phase
+
+
+def flatten(tree: Any) -> tuple[list[Tensor], tuple[Any, ...]]:
+    """The tensors in a structure, and what `unflatten` needs to put others in their place."""
+    leaves, spec = tree_flatten(tree, is_leaf=lambda leaf: isinstance(leaf, PackedSequence))
+    for leaf in leaves:
+        if not isinstance(leaf, Tensor | int | float | None) or getattr(leaf, "layout", torch.strided) != torch.strided:
+            raise Impure(f"a {type(leaf).__name__} that is no dense tensor goes in or comes out")
+    rest = (... if isinstance(leaf, Tensor) else leaf for leaf in leaves)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)], (spec, *rest)
+
+
+def unflatten(tensors: Sequence[Tensor], layout: tuple[Any, ...]) -> Any:
+    """Undo `flatten`."""
+    remaining = iter(tensors)
+    return tree_unflatten([next(remaining) if leaf is ... else leaf for leaf in layout[1:]], layout[0])
+
+
+def describe(batch: "Batch") -> tuple[list[Tensor], Hashable]:
+    """A batch's tensors, and all that a program assumes about them."""
+    x, y, weight = batch
+    if type(x) is Tensor and weight is None and not x.is_sparse:
+        if y is None:
+            return [x.contiguous()], (x.shape, x.dtype)
+        if type(y) is Tensor:
+            return [x.contiguous(), y.contiguous()], (x.shape, x.dtype, y.shape, y.dtype)
+    tensors, layout = flatten(batch)
+    return [t.contiguous() for t in tensors], (layout, *((t.shape, t.dtype) for t in tensors))
+
+
+def watch_step(phase: "Phase", compiles: bool) -> Watch:
+    """The state that a recording of this phase's step rests on."""
+    objective = phase.runtime.objective
+    if phase.purpose is Purpose.PREDICT:
+        return Watch([phase.runtime.module])
+    losses = [part for loss in tree_leaves(objective.losses) for part in _parts(loss)]
+    metrics = objective.metrics if _measures(phase, compiles) else []
+    return Watch([phase.runtime.module, *losses, *metrics, *objective.regularizers.values()])
+
+
+class Program:
+    """Valid while its `watch` sees no change. With `updates`, it holds the optimizer's update too."""
+
+    def __init__(self, phase: "Phase", batch: "Batch", compiles: bool, updates: bool) -> None:
+        runtime = phase.runtime
+        self.watch = watch_step(phase, compiles)
+        self._updates, self._measures = updates, _measures(phase, compiles)
+        self._variables = self._metric_variables(phase)
+        # Where each part of the step's result lies among the program's outputs.
+        self._entries: list[tuple[str, int, Any, float | None]] = []
+        self._gradients: list[tuple[Tensor, int | None]] = []
+        self._outputs: Callable[[Sequence[Tensor]], Any] = list
+        inputs, layout = describe(batch)[0], flatten(batch)[1]
+        changed = [*runtime.module.buffers(), *self._variables]
+        changed += [*runtime.module.parameters(), *runtime.updater.optimizers[LONE].tensors()] if updates else []
+
+        def step(*leaves: Tensor) -> list[Tensor]:
+            return self._run_eagerly(phase, unflatten(leaves, layout))
+
+        with _rehearsal(changed), _replaced(phase.path, compiling=compiles):
+            recording = record(step, [tensor.clone() for tensor in inputs])
+            self.kernels = phase.path.kernels_used
+            if compiles:
+                self._run = build_compiled(recording, inputs, runtime.cache.setdefault("graphs", {}))
+                return
+        self._run = build_replay(recording, phase.purpose is Purpose.FIT)
+        _require_same_bits(step, self._run, inputs, changed)
+
+    def is_valid(self, phase: "Phase") -> bool:
+        """Whether a new recording would be the same, on the same tensors."""
+        same_sums = list(map(id, self._metric_variables(phase))) == list(map(id, self._variables))
+        return same_sums and self.watch.unchanged()
+
+    def __call__(self, phase: "Phase", batch: "Batch", tensors: list[Tensor]) -> tuple[Any, Any]:
+        runtime = phase.runtime
+        for parameter, _ in self._gradients:
+            parameter.grad = None
+        results = self._run(*tensors)
+        runtime.last_outputs = outputs = self._outputs(results)
+        if phase.purpose is Purpose.PREDICT:
+            return (), outputs
+        if not self._measures:
+            runtime.measure(phase, batch[0], batch[1], outputs, batch[2])
+        if self._gradients:
+            for parameter, place in self._gradients:
+                if place is not None:
+                    parameter.grad = results[place]
+            runtime.updater.finish(None, ())
+        return [
+            Entry(name, results[place], results[place + 1] if count is ... else count, weight)
+            for name, place, count, weight in self._entries
+        ], None
+
+    def _run_eagerly(self, phase: "Phase", batch: "Batch") -> list[Tensor]:
+        """Run the step, less what is done after the program, and note where each of its results goes."""
+        runtime = phase.runtime
+        with ExitStack() as stack:
+            stack.enter_context(_replaced(phase, measure=update_metrics if self._measures else _skip))
+            if not self._updates:
+                stack.enter_context(_replaced(runtime.updater, finish=_skip))
+            stack.callback(runtime.updater.release_gradients)
+            entries = phase.compute(batch)[0]
+            tensors, layout = flatten(runtime.last_outputs)
+            alone = type(runtime.last_outputs) is Tensor
+            self._outputs = (lambda results: results[0]) if alone else (lambda results: unflatten(results, layout))
+            self._entries, self._gradients = [], []
+            for name, value, count, weight in entries:
+                self._entries.append((name, len(tensors), ... if isinstance(count, Tensor) else count, weight))
+                tensors += [value, count] if isinstance(count, Tensor) else [value]
+            if phase.purpose is Purpose.FIT and not self._updates:
+                for parameter in runtime.updater.parameters(None):
+                    self._gradients.append((parameter, None if parameter.grad is None else len(tensors)))
+                    tensors += [] if parameter.grad is None else [parameter.grad]
+        return [tensor.detach() for tensor in tensors]
+
+    def _metric_variables(self, phase: "Phase") -> list[Tensor]:
+        terms = phase.plan.metrics if self._measures else None
+        return [variable for term in terms or () for variable in term.metric.variables]
+
+
+def _measures(phase: "Phase", compiles: bool) -> bool:
+    return compiles and all(metric.additive for metric in phase.runtime.objective.metrics)
+
+
+def _require_same_bits(step: Function, replay: Function, inputs: Sequence[Tensor], changed: Sequence[Tensor]) -> None:
+    """Since a replay gives the very bits of the eager step, a run may change between the two at any step."""
+    results = []
+    for function in (step, replay):
+        with _rehearsal(changed):
+            results.append([*function(*(t.clone() for t in inputs)), *(t.clone() for t in changed)])
+    if not all(a.stride() == b.stride() and torch.equal(a, b) for a, b in zip(*results, strict=True)):
+        raise Impure("a replay of its operations does not give the same bits")
+
+
+@contextmanager
+def _rehearsal(changed: Sequence[Tensor]) -> Iterator[None]:
+    """Undo what the block does to these tensors and to the random generators."""
+    saved = [tensor.detach().clone() for tensor in changed]
+    try:
+        with preserved_random_state():
+            yield
+    finally:
+        for tensor, copy in zip(changed, saved, strict=True):
+            if 0 not in tensor.stride():
+                tensor.data.copy_(copy)
+
+
+@contextmanager
+def _replaced(owner: Any, **attributes: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            delattr(owner, name)
+        vars(owner).update(before)
+
+
+def _skip(*_: Any) -> None:
+    pass
+
+
+def _parts(loss: Any) -> list[Any]:
+    return [part for term, _ in loss.terms.values() for part in _parts(term)] if isinstance(loss, Sum) else [loss]

@@ -1,0 +1,99 @@
+"""Records the tensor operations of one run of the step, its backward pass too, as a graph."""
+
+import operator
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from kerastorch._torch import DispatchMode, tree_leaves, tree_map
+from kerastorch.engine.fast.purity import Impure
+
+aten = torch.ops.aten
+Function = Callable[..., Sequence[Tensor]]
+MAX_OPERATIONS = 20_000
+_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
+_DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Recording(NamedTuple):
+    """A graph that takes `state`, which are the parameters and other tensors that the step met, and then its inputs."""
+
+    graph: fx.Graph
+    state: list[Tensor]
+
+
+def record(step: Function, inputs: Sequence[Tensor]) -> Recording:
+    """Run `step(*inputs)`. Raises `Impure` if other values in the same tensors might run other operations."""
+    recorder = _Recorder(inputs)
+    with recorder, _RefuseReads():
+        outputs = step(*inputs)
+    recorder.graph.output([recorder.node_of(output) for output in outputs])
+    return Recording(recorder.graph, [tensor.detach() for tensor in recorder.state])
+
+
+class _RefuseReads(TorchFunctionMode):
+    """These reach a tensor's values without an operation that the recorder would see."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _READS:
+            raise Impure(f"it reads a tensor's values in Python ({func.__name__})")
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(DispatchMode):
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.state: list[Tensor] = []
+        self._nodes = WeakIdKeyDictionary()
+        self._passing: weakref.WeakSet[Any] = weakref.WeakSet(tensor.untyped_storage() for tensor in inputs)
+        self._inputs = [self._name(tensor, self.graph.placeholder(f"input_{i}")) for i, tensor in enumerate(inputs)]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _depends_on_values(func, args):
+            raise Impure(f"what it does depends on a tensor's values ({func.overloadpacket.__name__})")
+        if len(self.graph.nodes) > MAX_OPERATIONS:
+            raise Impure(f"it runs over {MAX_OPERATIONS:,} operations")
+        named = tree_map(lambda leaf: self.node_of(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs))
+        if func is aten.lift_fresh.default:  # A literal: each run needs its own, since it may write to it.
+            func = aten.clone.default
+        result = func(*args, **kwargs)
+        given = [leaf.untyped_storage() for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        for leaf in tree_leaves(result):
+            if isinstance(leaf, Tensor) and leaf.layout != torch.strided:
+                raise Impure("it makes a sparse tensor")
+            if isinstance(leaf, Tensor) and not any(leaf.untyped_storage() is storage for storage in given):
+                self._passing.add(leaf.untyped_storage())
+        self._name(result, named[0][0] if func is aten.detach.default else self.graph.call_function(func, *named))
+        return result
+
+    def node_of(self, tensor: Tensor) -> fx.Node:
+        if tensor not in self._nodes:
+            if tensor.untyped_storage() in self._passing:
+                raise Impure("it handles a tensor in a way that cannot be recorded")
+            with self.graph.inserting_before(self._inputs[0]):
+                self._name(tensor, self.graph.placeholder(f"state_{len(self.state)}"))
+            self.state.append(tensor)
+        return self._nodes[tensor]
+
+    def _name(self, value: Any, node: fx.Node) -> fx.Node:
+        if isinstance(value, Tensor):
+            self._nodes[value] = node
+            node.meta["layout"] = (tuple(value.shape), value.stride())
+        elif isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                if item is not None:
+                    self._name(item, self.graph.call_function(operator.getitem, (node, index)))
+        return node
+
+
+def _depends_on_values(func: Any, args: Sequence[Any]) -> bool:
+    if func is aten.index.Tensor:
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+    return not _DATA_DEPENDENT.isdisjoint(func.tags) or "pack_padded" in func.__name__

@@ -1,0 +1,96 @@
+"""Keeps a phase's programs: records one for each shape of batch that repays it, and again when the module changes."""
+
+from collections import Counter
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+from kerastorch.engine.fast.program import Program, describe, watch_step
+from kerastorch.engine.fast.purity import Impure
+from kerastorch.engine.runtime import Purpose
+
+if TYPE_CHECKING:
+    from kerastorch.engine.phase import Batch, Phase
+
+# Recording and checking a replay costs about as much as this many replays save.
+STEPS_THAT_REPAY_RECORDING = {Purpose.FIT: 24, Purpose.EVALUATE: 200, Purpose.PREDICT: 200}
+MAX_PROGRAMS = 16
+MAX_RECORDINGS = 48
+
+
+class TracedStep:
+    """Stands in for `Phase.compute`. Raises `Impure`, having done nothing, if the step cannot be recorded."""
+
+    def __init__(self, phase: "Phase", compiles: bool) -> None:
+        self.compiles = compiles
+        self.hooked = False
+        self.program: Program | None = None  # the latest to run
+        self._phase = phase
+        self._programs: dict[Hashable, Program] = {}
+        self._seen: Counter[Hashable] = Counter()
+        self._repays = STEPS_THAT_REPAY_RECORDING[phase.purpose]
+        self._optimizer: Any = None
+        self._stale = True
+        self._recordings = 0
+
+    def expect(self, example: "Batch", steps: int) -> None:
+        """Learn that this many batches like `example` are coming."""
+        self._seen[describe(example)[1]] += self._repays if self.compiles else steps
+
+    def refresh(self) -> None:
+        """Look at the watched state before the next program runs."""
+        self._stale = True
+
+    def run(self, batch: "Batch") -> tuple[Any, Any]:
+        """Run the step, as a program if there is one or it is time for one."""
+        phase = self._phase
+        tensors, signature = describe(batch)
+        if self._seen[signature] < self._repays:
+            # A compiled step rounds in its own way, so which batches it takes must not depend on a count.
+            if not self.compiles and len(self._seen) < 4096:
+                self._seen[signature] += 1
+            return phase.compute(batch)
+        if self._stale:
+            self._check()
+        if self.hooked:
+            return phase.compute(batch)
+        updater = phase.runtime.updater
+        key = (signature, updater.begin()) if self._optimizer else signature
+        program = self._programs.get(key) or self._record(batch, key)
+        if program is None:
+            return phase.compute(batch)
+        self.program, updater.begun = program, False
+        return program(phase, batch, tensors)
+
+    def _check(self) -> None:
+        phase, self._stale = self._phase, False
+        runtime = phase.runtime
+        updates = self.compiles and phase.purpose is Purpose.FIT and not phase.observed
+        self._optimizer = runtime.updater.traceable() if updates else None
+        trained = len(runtime.updater.parameters(None))
+        place = ("programs", phase.purpose, phase.set_modes, self.compiles, self._optimizer is None, trained)
+        self._programs = runtime.cache.setdefault(place, {})
+        # The programs were recorded one after another, with no change between, so one speaks for all.
+        first = next(iter(self._programs.values()), None)
+        if first and not first.is_valid(phase):
+            self._programs.clear()
+            if not self.compiles:  # What changed once may change at every step, so wait and see.
+                self._seen.clear()
+        self.hooked = bool((first.watch if first and self._programs else watch_step(phase, self.compiles)).hooks())
+        if self._optimizer and not self._programs:
+            self._optimizer.allocate(i for i, p in enumerate(self._optimizer.parameters) if p.requires_grad)
+
+    def _record(self, batch: "Batch", key: Hashable) -> Program | None:
+        if len(self._programs) >= MAX_PROGRAMS:
+            if not self.compiles:
+                return None
+            self._programs.clear()
+        self._recordings += 1
+        if self._recordings > MAX_RECORDINGS:
+            raise Impure("the state that it reads changes too often")
+        try:
+            self._programs[key] = Program(self._phase, batch, self.compiles, self._optimizer is not None)
+        except Impure:
+            raise
+        except Exception as error:  # If the step itself is at fault, its eager run says so.
+            raise Impure(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}") from error
+        return self._programs[key]
