@@ -1,0 +1,66 @@
+"""What ported Keras models need and torch.nn lacks.
+
+`kerastorch convert` copies the definitions that a model uses into its `model.py`. So they import only torch and the
+standard library, and their docstrings do not mention this package.
+"""
+
+from kerastorch.layers.activations import PReLU, general_relu, hard_sigmoid_keras2, l2_normalize, masked_softmax
+from kerastorch.layers.attention import Attention, MultiHeadAttention
+from kerastorch.layers.core import EinsumDense, Scale, call_in_mode, masked_mean, with_mask, without
+from kerastorch.layers.images import (
+    RandomAffine,
+    RandomBrightness,
+    RandomContrast,
+    RandomCrop,
+    RandomFlip,
+    center_crop,
+    crop_to_aspect,
+    upsample_tf1,
+)
+from kerastorch.layers.noise import GaussianDropout, GaussianNoise, SharedDropout
+from kerastorch.layers.normalization import BatchNorm1d, BatchNorm2d, BatchNorm3d, Normalization
+from kerastorch.layers.padding import average_pool_padded, pad_same, same_padding
+from kerastorch.layers.penalties import ActivityPenalty, limit_norm, make_non_negative, penalty, weight_penalty
+from kerastorch.layers.recurrent import GRU, LSTM, SimpleRNN
+
+__all__ = [
+    "GRU",
+    "LSTM",
+    "ActivityPenalty",
+    "Attention",
+    "BatchNorm1d",
+    "BatchNorm2d",
+    "BatchNorm3d",
+    "EinsumDense",
+    "GaussianDropout",
+    "GaussianNoise",
+    "MultiHeadAttention",
+    "Normalization",
+    "PReLU",
+    "RandomAffine",
+    "RandomBrightness",
+    "RandomContrast",
+    "RandomCrop",
+    "RandomFlip",
+    "Scale",
+    "SharedDropout",
+    "SimpleRNN",
+    "average_pool_padded",
+    "call_in_mode",
+    "center_crop",
+    "crop_to_aspect",
+    "general_relu",
+    "hard_sigmoid_keras2",
+    "l2_normalize",
+    "limit_norm",
+    "make_non_negative",
+    "masked_mean",
+    "masked_softmax",
+    "pad_same",
+    "penalty",
+    "same_padding",
+    "upsample_tf1",
+    "weight_penalty",
+    "with_mask",
+    "without",
+]

@@ -1,0 +1,60 @@
+"""Small layers, and ways to call others."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Scale(nn.Module):
+    """Multiplies by a learnt factor."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.weight
+
+
+class EinsumDense(nn.Module):
+    """A linear layer given by an einsum equation over the input and the weight."""
+
+    def __init__(self, equation: str, shape: tuple[int, ...], bias_shape: tuple[int, ...] | None) -> None:
+        super().__init__()
+        self.equation = equation
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-0.05, 0.05))
+        self.bias = None if bias_shape is None else nn.Parameter(torch.zeros(bias_shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = torch.einsum(self.equation, x, self.weight)
+        return y if self.bias is None else y + self.bias
+
+
+def without(name: str, layer: nn.Module) -> nn.Module:
+    """`layer`, with its weight or its bias removed."""
+    setattr(layer, name, None)
+    return layer
+
+
+def call_in_mode(training: bool, layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Call `layer` in training or inference mode, whichever mode the rest of the model is in."""
+    others = [module for module in layer.modules() if module.training != training]
+    for module in others:
+        module.training = training
+    try:
+        return layer(*args, **kwargs)
+    finally:
+        for module in others:
+            module.training = not training
+
+
+def masked_mean(x: Tensor, mask: Tensor, dim: int, keepdim: bool = False) -> Tensor:
+    """The mean of the places where `mask`, which broadcasts to `x`, is true."""
+    return torch.where(mask, x, 0).sum(dim, keepdim) / mask.sum(dim, keepdim)
+
+
+def with_mask(output: Tensor, mask: Tensor) -> Tensor:
+    """Note on an output which of its steps count, so that a loss can leave out the padding."""
+    output.keras_mask = mask  # type: ignore[attr-defined]
+    return output

@@ -1,0 +1,162 @@
+"""Reading Keras's files into plain data, within the limits that our own files have."""
+
+import json
+import os
+import re
+import zipfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from kerastorch.porting.options import Release
+from kerastorch.protocols import PathLike
+from kerastorch.saving import is_kerastorch_file
+from kerastorch.saving.errors import FileError, blaming
+from kerastorch.saving.hdf5 import is_hdf5, open_hdf5
+from kerastorch.saving.hdf5_check import byte_budget
+
+MAX_CONFIG_BYTES = 64 << 20
+# Keras 3 does not put its version in `to_json`. This is the newest one that the rules were checked against.
+NEWEST_KERAS = "3.16.0"
+
+_MEMBERS = ("config.json", "metadata.json", "model.weights.h5")
+
+Named = list[tuple[str, np.ndarray]]
+
+
+@dataclass
+class StoredWeights:
+    """A file has its arrays either by layer name (.h5), or by the path of each object (.keras, .weights.h5)."""
+
+    by_layer: dict[str, Named] | None = None
+    by_path: dict[str, list[np.ndarray]] = field(default_factory=dict)
+    optimizer: list[np.ndarray] = field(default_factory=list)
+    backend: str = ""
+
+
+@dataclass
+class KerasFile:
+    architecture: str | None  # JSON
+    release: Release
+    weights: StoredWeights
+    training: Any = None  # The compile settings of an .h5 file. An archive has them in its architecture.
+
+
+def is_keras_file(path: PathLike) -> bool:
+    """Whether the file looks like one of Keras's: an archive, an unpacked archive, or HDF5 that is not ours."""
+    if os.path.isdir(path):
+        return any(Path(path, name).is_file() for name in ("config.json", "saved_model.pb"))
+    if is_hdf5(path):
+        return not is_kerastorch_file(path)
+    with open(path, "rb") as file:  # The first member's name is enough, so a truncated archive is recognised too.
+        start = file.read(64)
+    if start.startswith(b"PK") and any(start[30:].startswith(name.encode()) for name in _MEMBERS):
+        return True
+    with blaming(path):
+        return zipfile.is_zipfile(path) and "config.json" in _member_names(path)
+
+
+def _member_names(path: PathLike) -> list[str]:
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist()
+
+
+def read_keras_file(path: PathLike) -> KerasFile:
+    """Everything in a `.keras` archive, a whole-model HDF5 file or a weights file."""
+    if not is_keras_file(path):
+        raise FileError(path, "it is neither a .keras archive nor an HDF5 file of Keras's.")
+    if os.path.isfile(path) and is_hdf5(path):
+        with open_hdf5(path) as file:
+            weights = _read_weights(file, byte_budget(os.path.getsize(path)))
+            architecture, training = (_text(file.attrs.get(key)) for key in ("model_config", "training_config"))
+            version = _text(file.attrs.get("keras_version")) or "2.0.0"
+            return KerasFile(
+                architecture or None, Release(version, weights.backend), weights, json.loads(training or "null")
+            )
+    with blaming(path):
+        config, metadata, content, budget = _read_archive(path)
+        release = Release(str(json.loads(metadata).get("keras_version", NEWEST_KERAS)))
+        with open_hdf5(content, path) as file:
+            return KerasFile(config.decode(), release, _read_weights(file, budget))
+
+
+def _read_archive(path: PathLike) -> tuple[bytes, bytes, Any, int]:
+    if os.path.isdir(path):
+        if Path(path, "saved_model.pb").exists():
+            raise ValueError("it is a TensorFlow SavedModel. Open it in tf-keras, and save it as a .keras or .h5 file.")
+        config, metadata, weights = (Path(path, name) for name in _MEMBERS)
+        _check_members({file.name: file.stat().st_size for file in (config, metadata, weights) if file.is_file()})
+        return config.read_bytes(), metadata.read_bytes(), weights, byte_budget(weights.stat().st_size)
+    budget = byte_budget(os.path.getsize(path))
+    with zipfile.ZipFile(path) as archive:
+        members = {info.filename: info for info in archive.infolist() if info.filename in _MEMBERS}
+        _check_members({name: info.file_size for name, info in members.items()})
+        if sum(info.file_size for info in members.values()) > budget:
+            raise ValueError(f"it would unpack to more than {budget:,} bytes, the limit for a file of its size.")
+        if any(info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for info in members.values()):
+            raise ValueError("it is compressed by a method other than deflate, so its size cannot be bounded.")
+        contents = []
+        for name in _MEMBERS:
+            with archive.open(members[name]) as member:  # A bare read() inflates all, whatever size was declared.
+                contents.append(member.read(members[name].file_size + 1))
+    return contents[0], contents[1], contents[2], budget
+
+
+def _check_members(sizes: dict[str, int]) -> None:
+    for name in _MEMBERS:
+        if name not in sizes:
+            raise ValueError(f"it has no {name}.")
+        if name.endswith(".json") and sizes[name] > MAX_CONFIG_BYTES:
+            raise ValueError(f"its {name} is past the limit of {MAX_CONFIG_BYTES:,} bytes.")
+
+
+def _read_weights(file: Any, budget: int) -> StoredWeights:
+    def read(dataset: Any) -> np.ndarray:
+        nonlocal budget
+        budget -= dataset.nbytes  # A list of names could ask for one dataset again and again.
+        if budget < 0:
+            raise ValueError("its weights are past the limit of bytes for a file of its size.")
+        array = np.asarray(dataset[()])
+        if array.dtype.kind == "V" and array.itemsize == 2:
+            return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).float().numpy()
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+    def named(group: Any) -> Named:
+        return [(name, read(group[name])) for name in _names(group, "weight_names")]
+
+    root = file.get("model_weights", file)
+    stored = StoredWeights(backend=_text(root.attrs.get("backend", file.attrs.get("backend"))))
+    if "layer_names" in root.attrs or "layer_names0" in root.attrs:
+        stored.by_layer = {name: named(root[name]) for name in _names(root, "layer_names")}
+        if "top_level_model_weights" in root:
+            stored.by_layer["top_level_model_weights"] = named(root["top_level_model_weights"])
+        stored.optimizer = (
+            [array for _, array in named(file["optimizer_weights"])] if "optimizer_weights" in file else []
+        )
+        return stored
+
+    def visit(name: str, node: Any) -> None:
+        *folders, last = re.split(r"[\\/]", name)  # Some releases joined paths with backslashes on Windows.
+        if last == "vars" and len(node):
+            stored.by_path["/".join(folders)] = [read(node[key]) for key in sorted(node, key=_natural)]
+
+    file.visititems(visit)
+    stored.optimizer = stored.by_path.get("optimizer/inner_optimizer") or stored.by_path.get("optimizer", [])
+    return stored
+
+
+def _names(group: Any, attribute: str) -> list[str]:
+    """A list of names, which Keras splits over numbered attributes if it is long."""
+    keys = sorted((key for key in group.attrs if re.fullmatch(rf"{attribute}\d*", key)), key=_natural)
+    return [_text(name) for key in keys for name in np.atleast_1d(group.attrs[key])]
+
+
+def _natural(key: str) -> tuple[int, str]:
+    return len(key), key
+
+
+def _text(value: Any) -> str:
+    return "" if value is None else value.decode() if isinstance(value, bytes) else str(value)

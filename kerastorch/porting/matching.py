@@ -1,0 +1,132 @@
+"""Which of a file's arrays is which weight."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from kerastorch.porting.architecture import Layer
+from kerastorch.porting.files import Named, StoredWeights
+from kerastorch.porting.weights import Weight
+
+Arrays = dict[Weight, np.ndarray]
+Tree = dict[str, "Tree"]
+
+
+def match_weights(model: Layer, stored: StoredWeights) -> Arrays:
+    """An array of the right shape for each weight. Anything missing or left over is an error."""
+    arrays = _by_path(model, stored.by_path) if stored.by_layer is None else _by_layer(model, stored.by_layer)
+    for layer in model.walk():
+        for weight in layer.weights:
+            array = arrays[weight]
+            if array.shape != weight.shape or array.dtype.kind not in "fiub":
+                raise ValueError(
+                    f"the {weight.name} of the layer {layer.name!r} should have the shape {weight.shape}, but the "
+                    f"file's has {array.shape} ({array.dtype})."
+                )
+    return arrays
+
+
+def _pair(layer: Layer, weights: list[Weight], arrays: list[np.ndarray]) -> Arrays:
+    if len(weights) != len(arrays):
+        raise ValueError(
+            f"the layer {layer.name!r} has weights of the shapes {[weight.shape for weight in weights]}, but the file "
+            f"has {[array.shape for array in arrays]} for it."
+        )
+    return dict(zip(weights, arrays, strict=True))
+
+
+# .h5 files have a list of named arrays for each of the outermost layers.
+
+
+def _by_layer(model: Layer, stored: dict[str, Named]) -> Arrays:
+    # tf.keras stored the seeds of its augmentation layers among the weights.
+    stored = {name: [item for item in named if not _is_seed(*item)] for name, named in stored.items()}
+    groups = {name: named for name, named in stored.items() if named}
+    layers = [layer for layer in dict.fromkeys(model.children()) if layer.all_weights()]
+    if len(layers) != len(groups):
+        odd = sorted({layer.name for layer in layers} ^ groups.keys())
+        raise ValueError(
+            f"the model has {len(layers)} layers with weights, but the file has {len(groups)}: see {odd[:8]}."
+        )
+    by_name = all(layer.name in groups for layer in layers)
+    arrays: Arrays = {}
+    for layer, name in zip(layers, groups, strict=True):
+        arrays |= _within(layer, groups[layer.name if by_name else name])
+    stored_names = {id(array): name for named in groups.values() for name, array in named}
+    for weight, array in arrays.items():
+        weight.stored_name = stored_names[id(array)]
+    return arrays
+
+
+def _is_seed(name: str, array: np.ndarray) -> bool:
+    return array.dtype.kind in "iu" and array.shape in ((2,), (3,))
+
+
+def _within(layer: Layer, named: Named) -> Arrays:
+    """A nested model's list has the trainable weights first, so its order depends on what was frozen. Names don't."""
+    owners = [inner for inner in layer.walk() if inner.weights]
+    by_part: dict[str, list[np.ndarray]] = defaultdict(list)
+    for name, array in named:
+        for part in set(name.split("/")[:-1]):
+            by_part[part].append(array)
+    counted = sum(len(by_part[name]) for name in {inner.name for inner in owners}) == len(named)
+    if len(owners) > 1 and counted and all(len(by_part[inner.name]) == len(inner.weights) for inner in owners):
+        return {w: a for inner in owners for w, a in _pair(inner, _listed(inner), by_part[inner.name]).items()}
+    return _pair(layer, _listed(layer), [array for _, array in named])
+
+
+def _listed(layer: Layer) -> list[Weight]:
+    return sorted(layer.all_weights(), key=lambda weight: not weight.trainable)
+
+
+# Archives have a group for each object. A model's layers are named after their classes, and numbered in order.
+
+
+def _by_path(model: Layer, stored: dict[str, list[np.ndarray]]) -> Arrays:
+    left = {path: arrays for path, arrays in stored.items() if not re.search(r"(^|/)(optimizer|\w*metrics?)\b", path)}
+    tree: Tree = {}
+    for path in left:
+        node = tree
+        for part in path.split("/"):
+            node = node.setdefault(part, {})
+    arrays: Arrays = {}
+    for layer, path, node in _locate(model, "", tree, set()):
+        for folder in dict.fromkeys(weight.folder for weight in layer.weights):
+            weights = [weight for weight in layer.weights if weight.folder == folder]
+            arrays |= _pair(layer, weights, left.pop(_descend(path, node, folder)[0], []))
+    if left := {path: found for path, found in left.items() if not all(_is_seed("", array) for array in found)}:
+        raise ValueError(f"the model has no place for the file's weights at {sorted(left)[:8]}.")
+    return arrays
+
+
+def _locate(layer: Layer, path: str, node: Tree, seen: set[Layer]) -> Iterator[tuple[Layer, str, Tree]]:
+    """Each layer that has weights, with its group. A shared layer is stored where it is first met."""
+    seen.add(layer)
+    yield layer, path, node
+    for attribute, inner in layer.inner.items():
+        if inner not in seen:
+            yield from _locate(inner, *_descend(path, node, attribute), seen)
+    if layer.graph:
+        path, node = _descend(path, node, "layers" if "layers" in node else "layer_checkpoint_dependencies")
+        # Releases number the groups differently, but all in rising order.
+        queues: dict[str, list[str]] = defaultdict(list)
+        for name in sorted(node, key=lambda name: (len(name), name), reverse=True):
+            queues[_class_key(re.sub(r"_\d+$", "", name))].append(name)
+        for inner in layer.children():
+            if any(part.weights for part in inner.walk(set(seen) if inner.children() else seen & {inner})):
+                queue = queues[_class_key(inner.kind)]
+                name = queue.pop() if queue else "?"
+                yield from _locate(inner, f"{path}/{name}", node.get(name, {}), seen)
+
+
+def _descend(path: str, node: Tree, folder: str) -> tuple[str, Tree]:
+    for part in filter(None, folder.split("/")):
+        part = part if part in node else f"_{part}"
+        path, node = f"{path}/{part}".lstrip("/"), node.get(part, {})
+    return path, node
+
+
+def _class_key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.rpartition(">")[2]).lower()

@@ -1,0 +1,121 @@
+"""The user's PyTorch replacements for Lambda and custom layers."""
+
+import copy
+import inspect
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from kerastorch import layers
+from kerastorch._torch import tree_map
+from kerastorch.porting.architecture import Layer, flatten
+from kerastorch.porting.builder import Builder
+from kerastorch.porting.options import Options
+from kerastorch.porting.rules.registry import Rule
+from kerastorch.porting.signals import Signal, try_out
+from kerastorch.porting.weights import Weight, kernel_axes
+
+MAX_TRIAL_VALUES = 1 << 28
+
+_TRANSPOSED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Function(nn.Module):
+    """A function as a module."""
+
+    def __init__(self, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.function, self.arguments = function, dict(arguments)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **self.arguments, **kwargs)
+
+
+def key_for(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
+    """Under which of its names a layer's replacement was given."""
+    keys = [layer.name, layer.registered_name, layer.kind, layer.kind.rpartition(">")[2]]
+    if layer.kind == "Activation" and layer.options.values.get("activation") == layer.name:
+        del keys[0]
+    return next((key for key in keys if key in custom_objects), None)
+
+
+def write(b: Builder, o: Options, *args: Any, **kwargs: Any) -> Any:
+    o.skip(*o.values)
+    args, kwargs = b.plain((args, kwargs))
+    first_call = b.layer not in b.replacements
+    if first_call:
+        b.replacements[b.layer] = _instantiate(b.layer, b.custom_objects)
+    module = b.replacements[b.layer]
+    masks = tree_map(lambda x: getattr(x, "mask", None), args[0]) if args else None
+    if any(flatten(masks)) and _accepted(getattr(module, "function", module.forward), {"mask": masks}, named=True):
+        kwargs["mask"] = masks
+    described = try_out(partial(layers.call_in_mode, False, module), args, kwargs, _example)
+    member = b.module(partial(_itself, module), weights=_weights(b, module) if first_call else [])
+    outputs = b.unpack(b.call(member, *args, **kwargs), described)
+    if getattr(module, "supports_masking", False):
+        outputs = tree_map(lambda x: replace(x, mask=flatten(masks)[0]), outputs)
+    return outputs
+
+
+RULE = Rule(write, mask="own", floats=False)
+
+
+def _instantiate(layer: Layer, custom_objects: Mapping[str, Any]) -> nn.Module:
+    key = key_for(layer, custom_objects)
+    given = custom_objects[key or ""]
+    if hasattr(given, "compute_output_shape"):
+        raise ValueError(f"custom_objects[{key!r}] is a Keras layer, and it has to be written in PyTorch")
+    if isinstance(given, type):
+        settings = {name: value for name, value in layer.options.values.items() if name not in ("trainable", "dtype")}
+        given = given(**_accepted(given, settings, named=True))
+    elif isinstance(given, nn.Module):
+        given = copy.deepcopy(given)  # So that two layers, or two models, never share weights by accident.
+    if not callable(given):
+        raise ValueError(f"custom_objects[{key!r}] is {given!r:.80}, which cannot be called")
+    arguments = layer.options.get("arguments", {}) if layer.kind == "Lambda" else {}
+    return given if isinstance(given, nn.Module) else Function(given, _accepted(given, arguments))
+
+
+def _accepted(function: Callable[..., Any], settings: Mapping[str, Any], named: bool = False) -> dict[str, Any]:
+    """Those of the settings that `function` takes."""
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # torch's built-in functions have no signature.
+        return {}
+    anything = not named and any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in settings.items() if anything or name in parameters}
+
+
+def _itself(module: nn.Module) -> nn.Module:
+    return module
+
+
+def _example(signal: Signal, trial: int) -> torch.Tensor:
+    """A real tensor, as the user's code may need values."""
+    shape = [size or (16 if dim else 2) * (trial + 1) for dim, size in enumerate(signal.shape)]
+    if math.prod(shape) > MAX_TRIAL_VALUES:
+        raise ValueError(f"its input, of shape {signal.shape}, is past the limit of {MAX_TRIAL_VALUES:,} values")
+    return torch.ones(shape, dtype=signal.dtype)
+
+
+def _weights(b: Builder, module: nn.Module) -> list[Weight]:
+    """The module's own tensors, then its children's. Those of linear and convolutional children are transposed."""
+    weights, saved = [], module.state_dict()
+    for path, owner in module.named_modules():
+        own = itertools.chain(owner.named_parameters(path, recurse=False), owner.named_buffers(path, recurse=False))
+        for target, tensor in own:
+            if target not in saved or not tensor.is_floating_point():
+                continue
+            axes = (
+                kernel_axes(tensor.ndim) if isinstance(owner, _TRANSPOSED) and tensor.ndim > 1 else range(tensor.ndim)
+            )
+            shape = [tensor.shape[list(axes).index(axis)] for axis in range(tensor.ndim)]
+            weight = b.weight(target, shape, target, axes=axes, folder=path.replace(".", "/"))
+            weights.append(replace(weight, initializer=None, learnt=tensor.requires_grad))
+    return weights

@@ -1,0 +1,152 @@
+"""Keras's compile settings as ours."""
+
+import inspect
+import warnings
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+from kerastorch import losses, metrics, optimizers
+from kerastorch.optimizers import schedules
+from kerastorch.porting.architecture import decode
+from kerastorch.porting.options import Release, class_and_options
+from kerastorch.porting.translation import Translation
+
+# These choose how TensorFlow runs, or say nothing.
+_RUNTIME_SETTINGS = ("dtype", "jit_compile", "is_legacy_optimizer")
+_OLD_SETTINGS = {"decay", "schedule_decay"}
+
+
+def compile_arguments(config: Any, translation: Translation, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `Model.compile`, from an archive's compile_config or an .h5 file's training_config."""
+    config, names = decode(config), translation.output_names
+    arguments = {
+        "optimizer": _optimizer(described_optimizer(config), translation.release, custom_objects),
+        "loss": _each(config.get("loss"), lambda item: _loss(item, custom_objects)),
+        "loss_weights": config.get("loss_weights"),
+    }
+    for key in ("metrics", "weighted_metrics"):
+        given = config.get(key) or None
+        if isinstance(given, list) and len(names) > 1 and not translation.release.since(3):
+            flat = not any(isinstance(item, list | tuple) for item in given)
+            given = [given] * len(names) if flat else given  # In Keras 2 a flat list is for every output.
+        arguments[key] = _each(given, lambda item: _metric(item, names, custom_objects))
+    return arguments
+
+
+def has_old_optimizer(config: Any) -> bool:
+    """Whether the optimizer is of the kind that Keras had until 2.10, and kept as "legacy" until 2.15."""
+    return bool(class_and_options(described_optimizer(config))[1].values.keys() & _OLD_SETTINGS)
+
+
+def described_optimizer(config: Any) -> Any:
+    described = config.get("optimizer_config") or config.get("optimizer") or "rmsprop"
+    kind, options = class_and_options(described)
+    # Model scales the loss by itself under mixed_float16.
+    return (
+        options.get("inner_optimizer") or options["optimizer"] if kind.startswith("LossScaleOptimizer") else described
+    )
+
+
+def _each(structure: Any, convert: Any) -> Any:
+    if isinstance(structure, list | tuple):
+        return [_each(item, convert) for item in structure]
+    if isinstance(structure, Mapping) and "class_name" not in structure:
+        return {key: _each(item, convert) for key, item in structure.items()}
+    return None if structure is None else convert(structure)
+
+
+def _build(what: str, described: Any, package: ModuleType, custom_objects: Mapping[str, Any], **changes: Any) -> Any:
+    """The user's object, or one of the classes that `package` exports, or else the bare name."""
+    kind, options = class_and_options(described)
+    settings = {key: value for key, value in (options.values | changes).items() if key not in _RUNTIME_SETTINGS}
+    found = custom_objects.get(kind)
+    if found is None:
+        home = described.get("module") if isinstance(described, Mapping) else None
+        if home and home != "builtins" and not home.startswith(("keras", "tf_keras", "tensorflow")):
+            raise _unknown(what, kind)
+        if kind not in package.__all__ or not isinstance(getattr(package, kind), type):
+            return kind
+        found = getattr(package, kind)
+        settings.pop("fn", None)
+    return found(**settings) if isinstance(found, type) else found
+
+
+def _unknown(what: str, kind: str) -> ValueError:
+    return ValueError(f"its {what} {kind!r} is not one of Keras's. Pass it, written for PyTorch, in custom_objects")
+
+
+def _unwrapped(described: Any) -> Any:
+    """The function inside one of Keras's wrappers."""
+    kind, options = class_and_options(described)
+    return options["fn"] if kind in ("LossFunctionWrapper", "MeanMetricWrapper") else described
+
+
+def _loss(described: Any, custom_objects: Mapping[str, Any]) -> Any:
+    automatic = class_and_options(described)[1].get("reduction") == "auto"
+    changes = {"reduction": "sum_over_batch_size"} if automatic else {}
+    loss = _build("loss", _unwrapped(described), losses, custom_objects, **changes)
+    if not isinstance(loss, str):
+        return loss
+    try:
+        kind = type(losses.get({"kullback_leibler_divergence": "kld"}.get(loss, loss)))
+    except ValueError:
+        raise _unknown("loss", loss) from None
+    # Keras's classes are always on the last axis, so sizes that happen to be equal leave no doubt.
+    return kind(**({"axis": -1} if "axis" in inspect.signature(kind.__init__).parameters else {}))
+
+
+def _metric(described: Any, output_names: list[str], custom_objects: Mapping[str, Any]) -> Any:
+    name = class_and_options(described)[1].get("name")
+    if name and len(output_names) > 1:  # tf.keras saved the names as it logged them.
+        name = name.removeprefix(max((f"{o}_" for o in output_names if name.startswith(f"{o}_")), key=len, default=""))
+    metric = _build("metric", _unwrapped(described), metrics, custom_objects, **({"name": name} if name else {}))
+    if isinstance(metric, str) and name in ("accuracy", "acc"):
+        return name
+    try:
+        named = metrics.get(metric, name)
+    except ValueError:
+        raise _unknown("metric", metric) from None
+    return named if name else metric
+
+
+def _optimizer(described: Any, release: Release, custom_objects: Mapping[str, Any]) -> Any:
+    kind, options = class_and_options(described)
+    settings = dict(options.values)
+    if "lr" in settings:
+        settings["learning_rate"] = settings.pop("lr")
+    if isinstance(rate := settings.get("learning_rate"), Mapping):
+        settings["learning_rate"] = _build("schedule", rate, schedules, custom_objects)
+        if isinstance(settings["learning_rate"], str):
+            raise _unknown("schedule", settings["learning_rate"])
+    if kind not in custom_objects and settings.keys() & _OLD_SETTINGS:
+        _update_old_settings(kind, settings, release)
+    if not isinstance(described, Mapping):
+        return optimizers.get(described)
+    optimizer = _build("optimizer", {**described, "config": settings}, optimizers, custom_objects)
+    if isinstance(optimizer, str):
+        raise _unknown("optimizer", optimizer)
+    return optimizer
+
+
+def _update_old_settings(kind: str, settings: dict[str, Any], release: Release) -> None:
+    """The optimizers before Keras 2.11 had other options, and some had other formulas."""
+    decay = settings.pop("decay", 0)
+    if kind == "Nadam":  # There it set the pace of the momentum's warm-up.
+        settings.pop("schedule_decay", None)
+        warnings.warn(
+            "The model was compiled with the Nadam of Keras 2.10 or before. It continues with Keras 3's, "
+            "whose momentum rises to beta_1 sooner.",
+            stacklevel=2,
+        )
+        decay = 0
+    if decay and isinstance(settings["learning_rate"], float):
+        settings["learning_rate"] = schedules.InverseTimeDecay(settings["learning_rate"], 1, decay)
+    elif decay:
+        raise ValueError("its optimizer has both a schedule and a decay, which is not supported")
+    if release.multi_backend and "clipnorm" in settings:
+        settings["global_clipnorm"] = settings.pop("clipnorm")
+    if kind == "Adagrad":
+        settings.setdefault("initial_accumulator_value", 0.0)
+    if kind == "Adagrad" or (kind == "RMSprop" and not settings.get("momentum")):
+        settings["epsilon"] = (settings.get("epsilon") or 1e-7) ** 2  # It was added after the square root.
