@@ -86,7 +86,7 @@ def assert_retraces_keras(ours, theirs, mend_keras=True):
     variables = [keras.Variable(weight.detach().numpy().copy(), name=name) for name, weight in make_weights().items()]
     theirs.build(variables)
     if mend_keras and isinstance(theirs, keras.optimizers.ScheduleFreeAdamW):
-        # Its rule reads a slot's old value after assigning the new one. On JAX and TensorFlow that is the old
+        # Its rule reads a slot's old value after assigning the new one. On JAX that is the old
         # tensor; on torch, assign overwrites it, which cancels beta_1. Rebinding gives the rule as it is written.
         theirs.assign_sub = lambda variable, value: setattr(variable, "_value", nn.Parameter(variable.value - value))
     built(ours)
