@@ -13,6 +13,7 @@ from kerastorch import losses, metrics, regularizers
 from kerastorch._torch import tree_leaves
 from kerastorch.engine.pairing import Key, Outputs, own_losses, pick
 from kerastorch.losses import OutputInfo
+from kerastorch.losses.outputs import with_ignored_label
 from kerastorch.metrics import Metric
 from kerastorch.utils.errors import did_you_mean
 
@@ -119,7 +120,7 @@ class Plan:
     def __init__(self, objective: Objective, output_names: Any) -> None:
         self._objective = objective
         self._output_names = output_names
-        self._infos: dict[str, OutputInfo] = {}
+        self.infos: dict[str, OutputInfo] = {}
         self.losses: list[LossTerm] | None = None
         self.metrics: list[MetricTerm] | None = None
 
@@ -143,7 +144,7 @@ class Plan:
                 infos.append(bound.info)
                 key = _unique(key, [term.name for term in terms])
                 terms.append(LossTerm(key, scale * float(scales.get(name, 1.0)), bound, route))
-            info = self._infos[name] = losses.combine_infos(infos)
+            info = self.infos[name] = losses.combine_infos(infos)
             if info.class_axis is not None:
                 self._objective.class_axis = info.class_axis
         self._objective.directions |= dict.fromkeys((term.name for term in terms), "down")
@@ -160,7 +161,8 @@ class Plan:
                 route = _route(outputs, name, y, weight, len(assigned))
                 route = route._replace(weighted=route.weighted and what == "weighted_metrics")
                 target, prediction, _ = route.select(y, y_pred, weight)
-                info = self._infos.get(name) or losses.describe_output(prediction, name)
+                unread = with_ignored_label(losses.describe_output(prediction, name), target, prediction)
+                info = self.infos.get(name, unread)
                 if self._objective.losses is None and own_losses(y_pred):
                     info = _under_own_loss(info, y_pred, target, [metric for _, metric in named_metrics])
                 prefix = f"{name}_" if len(outputs) > 1 and outputs.named else ""
@@ -169,6 +171,8 @@ class Plan:
                     if what == "weighted_metrics" and prefix + label in taken:
                         label = f"weighted_{label}"
                     update = metric.settle(target, prediction, info)
+                    if route.select(y, y_pred, weight)[2] is not None:
+                        metric.require_weights()
                     terms.append(MetricTerm(_unique(prefix + label, taken), metric, update, route))
         self._objective.directions |= {term.key: term.metric.direction for term in terms}
         self.metrics = terms if len(outputs) == 1 else sorted(terms, key=lambda term: term.key)

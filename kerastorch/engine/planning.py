@@ -54,7 +54,10 @@ def _dry_run(phase: "Phase", batch: "Batch", step: Callable[[Any], Any]) -> None
     def attempt(x: Any) -> None:
         _, y, weight = phase.placement(None, *batch[1:])
         with suppress(RuntimeError), _trial(phase), recording_operations(phase.runtime.module):
-            phase.compute(snapshot((x, y, weight)), step, record=True)
+            inputs = snapshot(x)
+            if next(phase.runtime.module.parameters(), None) is None:  # Only its inputs can give it a graph.
+                inputs = map_tensors(lambda tensor, _: tensor.requires_grad_(tensor.is_floating_point()), inputs)
+            phase.compute((inputs, *snapshot((y, weight))), step, record=True)
             return
         # The module differentiates its own activations, cannot run with autograd on, or fails either way.
         with _trial(phase):

@@ -56,15 +56,22 @@ def recording_operations(module: nn.Module) -> Iterator[None]:
     try:
         for parameter in frozen:
             parameter.requires_grad_(True)
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_backward):
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_keep_scalars, _refuse_backward):
             yield
     finally:
         for parameter in frozen:
             parameter.requires_grad_(False)
 
 
-def _refuse_backward(_: None) -> Tensor:
-    raise RuntimeError("The probe keeps no activations.")
+def _keep_scalars(tensor: Tensor) -> Tensor | None:
+    """A constant factor tells `2 * sigmoid` from a probability."""
+    return None if tensor.ndim or tensor.requires_grad else tensor
+
+
+def _refuse_backward(kept: Tensor | None) -> Tensor:
+    if kept is None:
+        raise RuntimeError("The probe keeps no activations.")
+    return kept
 
 
 def with_settled_integers(placement: Placement, x: Any, attempt: Callable[[Any], T]) -> T:
