@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from kerastorch._torch import tree_leaves
 from kerastorch.losses.loss import DEFAULT_REDUCTION, BoundLoss, Loss, bind_function, snake_case
-from kerastorch.losses.outputs import OutputInfo
+from kerastorch.losses.outputs import OutputInfo, with_ignored_label
 
 # The words of a parameter's name that tell its role. The first pair outranks the second, as in `predicted_labels`.
 _ROLE_WORDS = (
@@ -109,9 +109,11 @@ class FunctionLoss(Loss):
         self.function = function
         self._ordered = in_keras_order(function)
         self._parameters = parameters_of(function)
-        declared = self._parameters.get("reduction")
-        reduction = getattr(function, "reduction", declared and declared.default)
-        super().__init__(name or name_of(function), "sum" if reduction == "sum" else DEFAULT_REDUCTION)
+        super().__init__(name or name_of(function), "sum" if self._setting("reduction") == "sum" else DEFAULT_REDUCTION)
+
+    def _setting(self, name: str) -> Any:
+        """One of PyTorch's usual options, if the function has it as an attribute or as a parameter's default."""
+        return getattr(self.function, name, getattr(self._parameters.get(name), "default", None))
 
     def call(self, y_true: Any, y_pred: Any) -> Tensor:
         return self._ordered(y_true, y_pred)
@@ -120,6 +122,8 @@ class FunctionLoss(Loss):
         if isinstance(self.function, nn.Module):
             tensors = [leaf for leaf in tree_leaves(y_pred) if isinstance(leaf, Tensor)]
             self.function.to(tensors[0].device if tensors else None)
+        label = self._setting("ignore_index")
+        info = with_ignored_label(info, y_true, y_pred, label if isinstance(label, int) else -100)
         if info.kind == "unclear" and "logits" in self._parameters:
             info = replace(info, kind="logits")
         if "sample_weight" in self._parameters:

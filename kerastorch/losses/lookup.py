@@ -50,7 +50,7 @@ def get(identifier: Any) -> Loss:
 
 
 class Sum(Loss):
-    """Several losses on one output. Each is logged under its key, before its weight.
+    """Several losses on one output. Each is logged as `<key>_loss`, before its weight.
 
     A term is a loss, or a `(loss, weight)` pair. `weights` can give the weights by key instead.
 

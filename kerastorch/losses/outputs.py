@@ -113,6 +113,14 @@ def settle_kind(
     return replace(info, kind="probabilities")
 
 
+def with_ignored_label(info: OutputInfo, y_true: Any, y_pred: Any, label: int = -100) -> OutputInfo:
+    """For a loss that we cannot look into. If it is given PyTorch's -100 as a class label, it must be ignoring it."""
+    if not isinstance(y_true, Tensor) or not isinstance(y_pred, Tensor):
+        return info
+    is_labels = y_true.numel() < y_pred.numel() and not y_true.is_floating_point()
+    return replace(info, ignore_class=label) if is_labels and info.ignore_class is None else info
+
+
 def to_probabilities(info: OutputInfo) -> Callable[[Tensor], Tensor]:
     """The function that turns the output into probabilities."""
     if info.kind == "log_probabilities":

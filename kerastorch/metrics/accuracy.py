@@ -87,7 +87,8 @@ class BinaryAccuracy(MeanOfFormula):
     def formula(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> Update:
         if self.class_names is None:
             return super().formula(y_true, y_pred, info)
-        hits, table = self.bind_values(y_true, y_pred, info).values, Table.settle(y_true, y_pred, info, self.name)
+        hits = self.bind_values(y_true, y_pred, info).values
+        table = Table.settle(y_true, y_pred, info, self.name, by_column=True)
         classes = table.columns(y_pred).shape[1]
         self._check_class_names(classes)
         for variable in (self.total, self.count):

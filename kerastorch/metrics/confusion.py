@@ -49,7 +49,8 @@ class ThresholdCounts(BuiltinMetric):
         return self._counts()[3]
 
     def formula(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> Update:
-        table = Table.settle(y_true, y_pred, info, self.name)
+        by_column = self.multi_label or any(x is not None for x in (self.top_k, self.class_id, self.column_weights))
+        table = Table.settle(y_true, y_pred, info, self.name, by_column)
         classes, bins = table.columns(y_pred).shape[1], 2 * (len(self.thresholds) + 1)
         if self.class_id is not None and not -classes <= self.class_id < classes:
             raise ValueError(f"{self.name} has class_id={self.class_id}, but {info.subject} has {classes} columns.")
@@ -110,6 +111,8 @@ def parse_thresholds(thresholds: Thresholds, default: float = 0.5) -> list[float
 
 
 class _Count(ThresholdCounts):
+    _exact = True
+
     def __init__(
         self,
         thresholds: Thresholds = None,
@@ -118,8 +121,7 @@ class _Count(ThresholdCounts):
         *,
         from_logits: FromLogits = None,
     ) -> None:
-        # float32 would round a count above 2 ** 24.
-        super().__init__(parse_thresholds(thresholds), name, dtype or torch.float64, from_logits)
+        super().__init__(parse_thresholds(thresholds), name, dtype, from_logits)
 
 
 class TruePositives(_Count):

@@ -61,16 +61,19 @@ class Table:
     axis: int | None  # None where the output has one value for each row, or for each position
 
     @classmethod
-    def settle(cls, y_true: Tensor, y_pred: Tensor, info: OutputInfo, who: str) -> "Table":
+    def settle(cls, y_true: Tensor, y_pred: Tensor, info: OutputInfo, who: str, by_column: bool) -> "Table":
+        """`by_column` says whether the metric tells the columns apart, and so must be sure of the class axis."""
         if not meets(y_true.shape, y_pred.shape) and y_pred.shape[1:].numel() > 1:
             axis = settle_labels(y_true, y_pred, info, None, who)
             return cls(replace(info, class_axis=axis), True, axis)
         match_targets(y_true, y_pred)
         check_binary_targets(y_true, who, lowest=-1)
-        single = y_pred.ndim < 2 or y_true.ndim < y_pred.ndim or (y_pred.ndim > 2 and y_pred.shape[1] == 1)
-        if single and not (len(y_pred.shape) > 1 and len(y_pred) == 1 and y_true.shape == y_pred.shape[1:]):
+        if y_pred.ndim < 2 or y_pred.shape[-1] == 1 or (y_pred.shape[1] == 1 and not info.features_last):
             return cls(info, False, None)
-        return cls(info, False, info.class_axis or -1)
+        axis = info.class_axis
+        if axis is None and by_column:
+            axis = settle_class_axis(y_true, y_pred, info, -1 if info.features_last else None, who, sparse=False)
+        return cls(info, False, axis or -1)
 
     def columns(self, values: Tensor) -> Tensor:
         """Values in the output's shape, as `(positions, classes)`."""

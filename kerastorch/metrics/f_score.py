@@ -18,7 +18,7 @@ class FBetaScore(BuiltinMetric):
     """The harmonic mean of precision and recall, with recall counting `beta` times as much.
 
     `average` is None, for one score a class, or `"micro"`, `"macro"` or `"weighted"`. Without a `threshold`, the class
-    with the highest score is the prediction; outputs that stand alone, under a sigmoid, are compared with 0.5.
+    with the highest score is the prediction, and a lone output is compared with 0.5. Multi-label data needs one.
     """
 
     _direction = "up"
@@ -46,7 +46,7 @@ class FBetaScore(BuiltinMetric):
         self._outcomes = self._add_sum(0, 4)  # for each class: true negatives, misses, false alarms, hits
 
     def formula(self, y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> Update:
-        table = Table.settle(y_true, y_pred, info, self.name)
+        table = Table.settle(y_true, y_pred, info, self.name, by_column=self.average != "micro" or not self.threshold)
         classes = table.columns(y_pred).shape[1]
         self._check_class_names(classes)
         self._resize(self._outcomes, (classes, 4))
@@ -63,8 +63,7 @@ class FBetaScore(BuiltinMetric):
 
     def _bind_prediction(self, y_true: Tensor, y_pred: Tensor, table: Table, classes: int) -> Callable[..., Tensor]:
         info = table.info
-        alone = classes == 1 or (not table.sparse and info.activation == "sigmoid")
-        if self.threshold is None and not alone:
+        if self.threshold is None and classes > 1:
             numbers = torch.arange(classes, device=y_pred.device)
             return lambda y_pred: table.columns(y_pred).argmax(1, keepdim=True) == numbers
         positive = above(settle_scale(y_true, y_pred, info, self.from_logits, self.name), self.threshold or 0.5)

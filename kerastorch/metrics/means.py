@@ -18,8 +18,10 @@ from kerastorch.metrics.metric import BuiltinMetric, Metric, Update, ratio
 class Sum(Metric):
     """The sum of the values that `update_state` is given. The result is float64, so that a count stays exact."""
 
+    _exact = True
+
     def __init__(self, name: str = "sum", dtype: Any = None) -> None:
-        super().__init__(dtype or torch.float64, name)
+        super().__init__(dtype, name)
         self.total = self._add_sum()
 
     def update_state(self, values: Any, sample_weight: Any = None) -> None:
@@ -147,8 +149,9 @@ class MeanMetricWrapper(Mean):
             values = self._function(match_loosely(y_true, y_pred), attach_info(y_pred, info), **self._options)
         values, weights = _on_state_device(self, values, weights)
         if values.ndim == 0:
+            self.takes_weights = False
             if weights is not None and weights.numel() > 1:
-                raise cannot_weigh(self.name)
+                self.require_weights()
             rows = torch.tensor(count_rows(y_pred, y_true))
             weights = rows if weights is None else weights.sum() * rows
         self._add(values, weights, kept_labels(y_true, values, info))
@@ -164,13 +167,6 @@ def kept_labels(y_true: Any, values: Tensor, info: OutputInfo) -> Tensor | None:
     if not meets(y_true.shape, values.shape) and values.shape != (y_true.numel(),):
         return None
     return (y_true != info.ignore_class).reshape(values.shape).to(values.device)
-
-
-def cannot_weigh(name: str) -> ValueError:
-    return ValueError(
-        f"{name} cannot take sample weights. Return one value for each row, give it a sample_weight parameter, "
-        "or list it in metrics instead of weighted_metrics."
-    )
 
 
 def _on_state_device(metric: Metric, values: Any, weights: Any) -> tuple[Tensor, Tensor | None]:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kerastorch._torch import tree_map
 from kerastorch.losses.loss import snake_case, torch_dtype
 from kerastorch.losses.outputs import OutputInfo, OutputMemory, attach_info
-from kerastorch.losses.shapes import as_arguments, as_tensor, drop_ignored, match_loosely, require_tensors
+from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows, drop_ignored, match_loosely, require_tensors
 from kerastorch.protocols import State
 from kerastorch.utils.config import Configurable
 from kerastorch.utils.errors import unknown
@@ -61,7 +61,7 @@ def _traced_to_source(result: Callable[..., Any]) -> Callable[..., Any]:
     def traced(self: "Metric") -> Any:
         def mark(value: Any) -> Tensor:
             value = as_tensor(value).detach().clone()
-            value = value.to(self.dtype) if value.is_floating_point() else value
+            value = value.to(self.dtype) if value.is_floating_point() and not self._exact else value
             _sources[value] = self
             return value
 
@@ -89,6 +89,8 @@ class Metric(Configurable):
     _direction: str | None = None
     # What the entries of a per-class result are called in the logs, in place of their numbers.
     class_names: Sequence[str] | None = None
+    takes_weights = True
+    _exact = False  # Whether the result stays float64. float32 would round a count above 2 ** 24.
 
     def __init__(self, dtype: Any = None, name: str | None = None) -> None:
         self.name = name or snake_case(type(self).__name__)
@@ -178,10 +180,20 @@ class Metric(Configurable):
 
         def update(y_true: Any, y_pred: Any, weights: Any) -> None:
             y_true, y_pred, weights, seen = drop_ignored(y_true, y_pred, weights, info)
+            if not count_rows(y_pred):
+                return
             options = {} if weights is None else {"sample_weight": weights}
             self.update_state(match_loosely(y_true, y_pred), attach_info(y_pred, seen), **options)
 
         return update
+
+    def require_weights(self) -> None:
+        """Raise if this metric, once settled, has no way to apply sample weights."""
+        if not self.takes_weights:
+            raise ValueError(
+                f"{self.name} cannot take sample weights. Return one value for each row, give it a sample_weight "
+                "parameter, or list it in metrics instead of weighted_metrics."
+            )
 
     def logs(self, name: str | None = None, *, running: bool = False) -> dict[str, Tensor]:
         """The result under `name`, one number a key. With `running`, a costly result may lag behind."""

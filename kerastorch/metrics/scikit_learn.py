@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch.losses.crossentropy import classification_family
@@ -19,7 +20,6 @@ from kerastorch.losses.shapes import (
     settle_class_axis,
 )
 from kerastorch.metrics.decisions import above, settle_scale
-from kerastorch.metrics.means import cannot_weigh
 from kerastorch.metrics.metric import Update
 from kerastorch.metrics.whole_epoch import KeptRows, join
 
@@ -38,7 +38,7 @@ class ScikitLearnMetric(KeptRows):
         parameters = list(parameters_of(function))
         if len(parameters) < 2 or parameters[0] in ("estimator", "X"):
             raise TypeError(f"Pass a scoring function of (y_true, y_pred), such as f1_score, not {function!r}.")
-        self._takes_weights = "sample_weight" in parameters
+        self.takes_weights = "sample_weight" in parameters
         if "regression" in package_of(function) or parameters[1] == "pred_decision":
             self._expects = "values"
         else:
@@ -52,8 +52,8 @@ class ScikitLearnMetric(KeptRows):
         convert = self._bind_conversion(y_true, y_pred, info)
 
         def update(y_true: Tensor, y_pred: Tensor, weights: Tensor | None) -> None:
-            if weights is not None and not self._takes_weights:
-                raise cannot_weigh(self.name)
+            if weights is not None:
+                self.require_weights()
             y_true, y_pred, tabular = convert(y_true, y_pred)
             positions = y_true[..., 0] if tabular else y_true
             kept = (
@@ -61,7 +61,7 @@ class ScikitLearnMetric(KeptRows):
                 if info.ignore_class is None
                 else positions != info.ignore_class
             )
-            weights = None if weights is None else match_weights(weights, positions)[kept]
+            weights = None if weights is None else match_weights(weights.to(kept.device), positions)[kept]
             self._keep((y_true[kept], y_pred[kept], weights), "cpu")
 
         return update
@@ -100,6 +100,8 @@ class ScikitLearnMetric(KeptRows):
             if self._expects == "labels":
                 return labels, y_pred.argmax(axis), False
             scores = probabilities(y_pred).movedim(axis, -1)
+            if self._expects == "probabilities":  # scikit-learn checks their sum to float64's precision.
+                labels, scores = labels.cpu(), F.normalize(scores.cpu().double(), p=1, dim=-1)
             return labels, scores[..., 1] if scores.shape[-1] == 2 else scores, False
 
         return convert

@@ -10,9 +10,16 @@ from torch import Tensor
 from kerastorch._torch import tree_map
 from kerastorch.losses.function_loss import name_of
 from kerastorch.losses.outputs import OutputInfo, to_probabilities
-from kerastorch.losses.shapes import as_arguments, drop_ignored, match_labels, match_loosely, meets, settle_class_axis
+from kerastorch.losses.shapes import (
+    as_arguments,
+    count_rows,
+    drop_ignored,
+    match_labels,
+    match_loosely,
+    meets,
+    settle_class_axis,
+)
 from kerastorch.metrics.decisions import settle_scale
-from kerastorch.metrics.means import cannot_weigh
 from kerastorch.metrics.metric import Metric, Update
 from kerastorch.protocols import State
 
@@ -24,6 +31,8 @@ def is_torchmetrics(value: Any) -> bool:
 
 class TorchMetric(Metric):
     """A torchmetrics object as a metric. `compile` wraps one in this by itself."""
+
+    takes_weights = False
 
     def __init__(self, metric: Any, name: str | None = None) -> None:
         super().__init__(name=name or name_of(metric))
@@ -50,10 +59,11 @@ class TorchMetric(Metric):
 
         def update(y_true: Any, y_pred: Any, weights: Any) -> None:
             if weights is not None:
-                raise cannot_weigh(self.name)
+                self.require_weights()
             y_true, y_pred = convert(y_true, y_pred)
             # A metric may keep what it is given, and the engine may write the next batch over it.
-            self.metric.update(*tree_map(_copy, (y_pred, y_true)))
+            if count_rows(y_pred):
+                self.metric.update(*tree_map(_copy, (y_pred, y_true)))
 
         return update
 

@@ -21,7 +21,7 @@ from kerastorch.losses.shapes import (
     drop_ignored,
     match_loosely,
 )
-from kerastorch.metrics.means import Mean, cannot_weigh, kept_labels
+from kerastorch.metrics.means import Mean, kept_labels
 from kerastorch.metrics.metric import Metric, Update, ratio
 from kerastorch.protocols import State
 
@@ -87,7 +87,7 @@ class FunctionMetric(KeptRows):
     def __init__(self, function: Callable[..., Any], name: str | None = None, max_bytes: int = 2**26) -> None:
         super().__init__(name or name_of(function))
         self.function, self.max_bytes = function, max_bytes
-        self._ordered, self._takes_weights = in_keras_order(function), "sample_weight" in parameters_of(function)
+        self._ordered = in_keras_order(function)
         if isinstance(function, Loss) or self.name.endswith(("loss", "error")):
             self._direction = "down"
         self._mean = Mean()  # of the values for each row, or of the scores of the rows that are no longer kept
@@ -98,6 +98,7 @@ class FunctionMetric(KeptRows):
         self._mean._place(self._device)
         with torch.no_grad():
             values = self._call(y_true, y_pred, None, info)
+        self.takes_weights = values.ndim > 0 or "sample_weight" in parameters_of(self.function)
         return partial(self._add_rows if values.ndim == 0 else self._add_values, info=info)
 
     def _call(self, y_true: Any, y_pred: Any, weights: Any, info: OutputInfo) -> Tensor:
@@ -112,8 +113,8 @@ class FunctionMetric(KeptRows):
         self._mean._add(values, as_tensor(weights, values.device), kept_labels(y_true, values, info))
 
     def _add_rows(self, y_true: Any, y_pred: Any, weights: Any, info: OutputInfo) -> None:
-        if weights is not None and not self._takes_weights:
-            raise cannot_weigh(self.name)
+        if weights is not None:
+            self.require_weights()
         if self._bytes > self.max_bytes:
             self._release_rows()
         self._info = info
