@@ -19,6 +19,10 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.fit
 
+gpu: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python -m benchmarks.fit --device cuda --rounds 1 --limit 30 -w core resnet50 -c kerastorch kerastorch-jit loop
+
 docs: $(VENV)/.dev
 	$(BIN)/python docs/write_api.py
 

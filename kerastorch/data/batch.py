@@ -141,8 +141,9 @@ def row_counts(tree: Any) -> list[int]:
         return list(tree.shape[:1])
     if isinstance(tree, PackedSequence):
         return [int(tree.batch_sizes[0])]
-    if isinstance(tree, (tuple, list)):
-        if tree and all(isinstance(item, Mapping) for item in tree) and isinstance(tree, list):
+    if isinstance(tree, (tuple, list)) and tree:
+        is_records = isinstance(tree, list) and all(isinstance(item, Mapping) for item in tree)
+        if is_records or all(map(_is_picture, tree)):
             return [len(tree), *_shared_counts(tree)]
         shared = _shared_counts(tree)
         if isinstance(tree, tuple) and not shared:  # Several inputs, of which some have no batch axis.
@@ -153,6 +154,11 @@ def row_counts(tree: Any) -> list[int]:
     if hasattr(tree, "to") and hasattr(tree, "__dict__"):
         return row_counts({name: value for name, value in vars(tree).items() if isinstance(value, Tensor)})
     return []
+
+
+def _is_picture(item: Any) -> bool:
+    """A detector takes a list of these, which is likelier than several inputs that have three rows each."""
+    return getattr(item, "ndim", 0) == 3 and item.shape[0] == 3 and min(item.shape[1:]) >= 32
 
 
 def _shared_counts(items: Iterable[Any]) -> list[int]:
@@ -194,8 +200,10 @@ def _map_rows(function: Callable[..., Any], rows: int, trees: list[Any]) -> Any:
         raise TypeError(f"A batch that holds a {type(tree).__name__} cannot be cut into rows. Pass a Dataset instead.")
     if not isinstance(tree, (tuple, list)):
         return tree
-    if len(tree) == rows and rows not in _shared_counts(tree):
-        return function(*trees)
+    if len(tree) == rows:
+        are_alike = all(isinstance(item, Mapping) and item.keys() == tree[0].keys() for item in tree)
+        if (are_alike and rows > 1) or all(map(_is_picture, tree)) or rows not in _shared_counts(tree):
+            return function(*trees)
     return rebuild(tree, (_map_rows(function, rows, list(items)) for items in zip(*trees, strict=True)))
 
 

@@ -29,17 +29,20 @@ class Reader:
     """Reads a batch for each `(seed, indices)`, with the same random numbers in a worker as outside one."""
 
     def __init__(self, read: Callable[[list[int]], Any], dataset: Any) -> None:
-        self.read = read
-        self.dataset = dataset
+        vars(self).update(_read=read, _dataset=dataset)
 
     def __getitem__(self, work: tuple[int | None, list[int]]) -> Any:
         with seeded(work[0]):
-            return self.read(work[1])
+            return self._read(work[1])
 
-    def __getattr__(self, name: str) -> Any:  # A worker_init_fn reaches the dataset through this object.
-        if name.startswith("__") or name == "dataset":
+    # To a worker_init_fn, this object is the dataset.
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_dataset":
             raise AttributeError(name)
-        return getattr(self.dataset, name)
+        return getattr(self._dataset, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._dataset, name, value)
 
 
 def _unchanged(batch: Any) -> Any:

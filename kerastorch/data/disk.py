@@ -4,6 +4,7 @@ A pass cuts the file into segments of neighbouring rows and deals them into wind
 the background, and shuffled in memory.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -31,10 +32,8 @@ class DiskStream(RowStream):
         self._table = table
         on_disk = [column for column in columns_of(table) if isinstance(column, DiskColumn)]
         size = row_bytes(table) + _TEXT_BYTES * sum(column.dtype.hasobject for column in on_disk)
-        # Windows of equal size, since a short last one would end each epoch on a few segments.
-        windows = -(-self.steps // max(1, WINDOW_BYTES // (size * batch_size)))
-        self._window_batches = -(-self.steps // windows)
-        window = self._window_batches * batch_size
+        self._windows = -(-self.steps // max(1, WINDOW_BYTES // (size * batch_size)))
+        window = rows // self._windows
         widest = max(on_disk, key=row_bytes)
         chunks = -(-window // (MOST_SEGMENTS * widest.chunk_rows))
         self._segment_rows = max(1, min(chunks * widest.chunk_rows, window // FEWEST_SEGMENTS))
@@ -48,22 +47,23 @@ class DiskStream(RowStream):
     def _read(self, start: int) -> Iterator[Any]:
         if start >= self.steps:
             return
-        count = self._window_batches
         starts, ends = self._deal_segments()
+        # Windows are of equal size, since a short last one would end each epoch on a few segments.
+        firsts = sorted({index * self.steps // self._windows for index in range(self._windows + 1)})
 
-        def load(first: int) -> Any:
-            runs = _runs(starts, ends, self._edge(first), self._edge(first + count))
+        def load(window: int) -> Any:
+            runs = _runs(starts, ends, self._edge(firsts[window]), self._edge(firsts[window + 1]))
             return map_columns(partial(_read_runs, runs), self._table)
 
-        firsts = range(start - start % count, self.steps, count)
+        windows = range(bisect_right(firsts, start) - 1, len(firsts) - 1)
         with ThreadPoolExecutor(1, "kerastorch-read") as reader:
-            coming = reader.submit(load, firsts[0])
-            for first in firsts:
+            coming = reader.submit(load, windows[0])
+            for window in windows:
                 fetch = partial(gather, coming.result(), batch_size=self.batch_size)
-                stop = min(first + count, self.steps)
-                if stop < self.steps:
-                    coming = reader.submit(load, stop)
-                order = self._order(self._edge(stop) - self._edge(first), first // count)
+                if window + 1 in windows:
+                    coming = reader.submit(load, window + 1)
+                first, stop = firsts[window : window + 2]
+                order = self._order(self._edge(stop) - self._edge(first), window)
                 yield from self._shared(self._cut(order, max(first, start), stop), fetch)
                 del fetch
 
@@ -75,7 +75,7 @@ class DiskStream(RowStream):
         segments = len(edges) - 1
         # Every hand gets one segment from each stretch of the file, so that a file sorted by label still gives
         # each window every label in its due proportion. Shuffling each hand mixes the windows that it straddles.
-        hands = -(-self.steps // self._window_batches)
+        hands = self._windows
         random = self._random(0, 1)
         stretches = np.arange(-(-segments // hands) * hands).reshape(-1, hands)
         dealt = random.permuted(random.permuted(stretches, axis=1).T, axis=1).ravel()

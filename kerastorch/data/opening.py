@@ -108,21 +108,23 @@ def validation_options(loader_options: Mapping[str, Any] | None) -> dict[str, An
 def holds_arrays(x: Any, y: Any) -> bool:
     """Whether `x` is arrays, which we cut into batches, rather than a source of samples or of batches."""
     if isinstance(x, list):
-        return y is not None or not _is_list_of_pairs(x)
+        return y is not None or not _is_list_of_records(x)
     if isinstance(x, data.Dataset):
         return False
     is_source = isinstance(x, Iterable) or hasattr(x, "__getitem__") or inspect.isgeneratorfunction(x)
     return not is_source or is_array_like(x) or isinstance(x, tuple | Mapping | range | str | bytes | DiskColumn)
 
 
-def _is_list_of_pairs(x: Any) -> bool:
-    is_pairs = isinstance(x, list) and len(x) > 0 and isinstance(x[0], tuple | list) and 0 < len(x[0]) <= 3
-    return is_pairs and not holds_scalars(x)
+def _is_list_of_records(x: Any) -> bool:
+    """Whether each item is a whole sample or a whole batch, such as `(x, y)` or a dict of tensors."""
+    if not isinstance(x, list) or not x:
+        return False
+    return isinstance(x[0], Mapping) or (isinstance(x[0], tuple | list) and len(x[0]) <= 3 and not holds_scalars(x))
 
 
 def _is_dataset(x: Any) -> bool:
     """Whether the items of `x` are single samples."""
-    if _is_list_of_pairs(x):
+    if _is_list_of_records(x):
         shapes = [np.shape(leaf) for leaf in tree_leaves(x[0]) if not isinstance(leaf, str)]
         return len({shape[:1] for shape in shapes}) > 1 or max(map(len, shapes)) < 2
     return isinstance(x, data.Dataset) or hasattr(x, "__getitems__")

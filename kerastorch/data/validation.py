@@ -5,7 +5,6 @@ import warnings
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from kerastorch.data.batch import Batch
@@ -13,6 +12,7 @@ from kerastorch.data.columns import as_table, columns_of, map_columns, row_bytes
 from kerastorch.data.opening import holds_arrays
 
 _MOST_LABEL_BYTES = 64 << 20  # Larger targets are pictures or sequences, and not worth a pass to look for classes.
+_ROWS_AT_ONCE = 1 << 16
 
 
 def split_validation(x: Any, y: Any, sample_weight: Any, fraction: float) -> tuple[Batch, Batch]:
@@ -47,13 +47,16 @@ def _rows(table: Any, start: int, stop: int) -> Batch:
 def _warn_of_unseen_classes(column: Any, cut: int, rows: int) -> None:
     if len(column.shape) > 2 or rows * row_bytes(column) > _MOST_LABEL_BYTES:
         return
-    labels = _labels(take(column, np.arange(rows)))
-    if labels is None:
-        return
-    classes = labels.unique()
-    unseen = classes[~torch.isin(classes, labels[:cut])].long().tolist()
+    seen: set[int] = set()
+    held_out: set[int] = set()
+    for found, start, stop in ((held_out, cut, rows), (seen, 0, cut)):
+        for first in range(start, stop, _ROWS_AT_ONCE):
+            labels = _labels(take(column, np.arange(first, min(first + _ROWS_AT_ONCE, stop))))
+            if labels is None:
+                return
+            found.update(labels.unique().tolist())
     # Whole numbers that are nearly all different are quantities, not classes.
-    if unseen and len(classes) <= rows // 2:
+    if (unseen := sorted(held_out - seen)) and len(seen | held_out) <= rows // 2:
         warnings.warn(
             f"validation_split holds out the last rows, and with them every row of class {str(unseen[:10])[1:-1]}, "
             "which the model will never train on. Shuffle the data first, or pass validation_data.",

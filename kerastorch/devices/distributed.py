@@ -1,8 +1,5 @@
 """Several processes that each hold the whole module and a part of every batch."""
 
-import atexit
-import functools
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,30 +11,12 @@ from torch import Tensor, nn
 
 from kerastorch._torch import run_backward, tree_map
 from kerastorch.data.randomness import derive_seed, peek_seed
+from kerastorch.devices.joining import join_processes
 from kerastorch.devices.reduction import Reduction
 from kerastorch.devices.strategy import Strategy
 
 T = TypeVar("T")
 POLL_STEPS = 16  # How long Ctrl-C may wait when no other code runs between batches.
-
-
-def join_processes(device: torch.device) -> Any:
-    """Start torch.distributed unless the script has. Returns a group for flags and objects, which stay off GPUs."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart, and still holds the addresses of the workers that died.
-        store = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return None if dist.get_backend() == "gloo" else _host_group(dist.group.WORLD)
-
-
-@functools.cache
-def _host_group(world: Any) -> Any:
-    return dist.new_group(backend="gloo")
 
 
 @dataclass

@@ -205,6 +205,28 @@ def test_a_list_has_one_item_a_row_where_the_other_arguments_say_so():
     assert [row.tolist() for row in first_batch([[1], [2, 3]])[0]] == [[1], [2, 3]]
 
 
+def test_a_detectors_batch_is_counted_and_cut_by_image():
+    images = tuple(torch.zeros(3, 32, 32) for _ in range(3))
+    boxes = tuple({"boxes": torch.full((3, 4), index)} for index in range(3))
+    assert data.count_rows(images[:2]) == 2
+    x, y = data.share_batch((images, boxes), data.Shard(1, 2), avoid_single_row=False)
+    assert [image.shape for image in x] == [(3, 32, 32)]
+    assert [target["boxes"].tolist() for target in y] == [[[2] * 4] * 3]
+
+
+def test_a_list_of_dicts_holds_samples_or_batches():
+    assert first_batch([{"a": np.zeros(4), "labels": 1}] * 5)["a"].shape == (5, 4)
+    assert first_batch([{"a": np.zeros((2, 4)), "labels": np.ones(2)}] * 5)["a"].shape == (2, 4)
+
+
+def test_worker_init_fn_reaches_the_dataset():
+    def give_rows(worker):
+        torch.utils.data.get_worker_info().dataset.arrays = (np.array([7, 8]),)
+
+    options = {"num_workers": 1, "worker_init_fn": give_rows, "multiprocessing_context": "fork"}
+    assert first_batch(Samples(np.zeros(2)), loader_options=options)[0].tolist() == [7, 8]
+
+
 def test_a_series_keeps_its_one_axis_and_a_frame_may_mix_numeric_dtypes():
     frame = pd.DataFrame({"a": [True, False], "b": [0.5, 1.5], "c": pd.array([1, 2], dtype="Int64")})
     x, y, _ = first_batch(frame, frame["c"])
@@ -393,3 +415,47 @@ def test_class_weights_read_labels_one_hot_rows_and_label_maps():
     for wrong in ([1.0, 2.0], {"cat": 1.0}, {0: -1.0}, {0.5: 1.0}):
         with pytest.raises(ValueError, match="class_weight should be"):
             data.ClassWeights(wrong)
+
+
+def fitted(*arguments, **options):
+    kt.utils.set_random_seed(0)
+    model = kt.Model(torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4)), "cpu")
+    model.compile("sgd", "sparse_categorical_crossentropy")
+    history = model.fit(*arguments, batch_size=4, shuffle=False, verbose=0, **options).history
+    return history["loss"] + model.get_weights()[0].ravel().tolist()
+
+
+def test_class_and_sample_weights_train_alike_with_every_kind():
+    x, y = np.random.rand(9, 3), np.arange(9) % 3
+    class_weight, weight = {0: 0.5, 2: 3.0}, np.array([0.5, 1.0, 3.0])[y]
+    expected = pytest.approx(fitted(x, y, sample_weight=weight), abs=1e-6)
+    assert fitted(x, y) != expected
+    for name, convert in ARRAY_KINDS.items():
+        assert fitted(convert(x), convert(y), class_weight=class_weight) == expected, name
+    for name, make in SAMPLE_KINDS.items():
+        assert fitted(make(x, y), class_weight=class_weight) == fitted(make(x, y, weight)) == expected, name
+    for name, make in BATCH_KINDS.items():
+        assert fitted(make(4, x, y), class_weight=class_weight) == fitted(make(4, x, y, weight)) == expected, name
+
+
+def test_a_generator_that_runs_dry_before_the_last_epoch_is_an_error():
+    x, y = np.random.rand(8, 3), np.arange(8) % 3
+    with pytest.raises(ValueError, match="ran dry"):
+        fitted(iter(Slices(4, x, y)), epochs=2)
+    with pytest.raises(ValueError, match="ran dry"):
+        fitted(x, y, epochs=2, validation_data=iter(Slices(4, x, y)))
+    endless = itertools.cycle(Slices(4, x, y))
+    assert fitted(endless, epochs=2, steps_per_epoch=2) == fitted(x, y, epochs=2)
+
+
+def test_validation_keeps_every_row_whatever_chose_the_training_rows():
+    seen = []
+
+    def collate(samples):
+        seen.extend(label for _, label in samples)
+        return torch.utils.data.default_collate(samples)
+
+    x = np.random.rand(6, 3)
+    options = {"drop_last": True, "collate_fn": collate}
+    fitted(Samples(x, np.zeros(6, int)), validation_data=Samples(x, np.ones(6, int)), loader_options=options)
+    assert seen[-10:] == [0] * 4 + [1] * 6
