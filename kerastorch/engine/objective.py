@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from kerastorch import losses, metrics, regularizers
 from kerastorch._torch import tree_leaves
+from kerastorch.engine.masks import has_mask, masked_loss, masked_update
 from kerastorch.engine.pairing import Key, Outputs, own_losses, pick
 from kerastorch.losses import OutputInfo
 from kerastorch.losses.outputs import with_ignored_label
@@ -141,6 +142,7 @@ class Plan:
             info, infos = losses.describe_output(prediction, name), []
             for key, part, scale in parts:
                 bound = part.settle(target, prediction, info)
+                bound = masked_loss(bound) if has_mask(prediction) else bound
                 infos.append(bound.info)
                 key = _unique(key, [term.name for term in terms])
                 terms.append(LossTerm(key, scale * float(scales.get(name, 1.0)), bound, route))
@@ -171,6 +173,7 @@ class Plan:
                     if what == "weighted_metrics" and prefix + label in taken:
                         label = f"weighted_{label}"
                     update = metric.settle(target, prediction, info)
+                    update = masked_update(update) if has_mask(prediction) else update
                     if route.select(y, y_pred, weight)[2] is not None:
                         metric.require_weights()
                     terms.append(MetricTerm(_unique(prefix + label, taken), metric, update, route))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kerastorch.engine.masks import has_mask
 from kerastorch.engine.objective import MetricTerm, update_metrics
 
 _MAX_BATCH_ELEMENTS = 16_384
@@ -26,7 +27,7 @@ class DeferredMetrics:
         if shapes != self._shapes or terms is not self._terms:
             self.flush()
             parts = (y, y_pred) if weight is None else (y, y_pred, weight)
-            if not plain or y_pred.numel() > _MAX_BATCH_ELEMENTS or not _share_rows(parts):
+            if not plain or has_mask(y_pred) or y_pred.numel() > _MAX_BATCH_ELEMENTS or not _share_rows(parts):
                 update_metrics(terms, y, y_pred, weight)
                 return
             self._terms, self._shapes = terms, shapes
