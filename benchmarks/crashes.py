@@ -148,16 +148,25 @@ def train(scenario, folder, save_freq=1, callbacks=(), epochs=4):
     }
 
 
-def attempt(scenario, folder, save_freq, lifetime):
-    """Run in a fork, and SIGKILL that after `lifetime` seconds. Returns its result, or None if it was killed."""
+def unfinished_saves(folder):
+    with suppress(FileNotFoundError):
+        return {name for name in os.listdir(folder / "backup") if name.endswith(".tmp")}
+    return set()
+
+
+def attempt(scenario, folder, save_freq, lifetime, in_a_save=False):
+    """Run in a fork, and SIGKILL it after `lifetime` seconds, or in the next save. Returns its result, or None."""
 
     def child():
         os.setsid()
         (folder / "result.json").write_text(json.dumps(train(scenario, folder, save_freq)))
 
     process = multiprocessing.get_context("fork").Process(target=child)
+    earlier = unfinished_saves(folder)
     process.start()
     process.join(lifetime)
+    while in_a_save and process.exitcode is None and not unfinished_saves(folder) - earlier:
+        time.sleep(0.0005)
     if process.exitcode is None:
         process.kill()
         with suppress(ProcessLookupError):
@@ -175,16 +184,18 @@ def stress(kills, root, seed=0, scenarios=tuple(SCENARIOS)):
         scenario, folder = scenarios[counts["runs"] % len(scenarios)], root / f"run-{counts['runs']}"
         if scenario not in expected:
             expected[scenario] = train(scenario, root / scenario, "epoch")  # This also warms the parent up.
-            began = time.perf_counter()
-            attempt(scenario, root / f"{scenario}-timed", 1, 60)
-            seconds[scenario] = time.perf_counter() - began
+            seconds[scenario] = 0.1
         save_freq, result, tries = chance.choice([1, 1, 2, 3, "epoch"]), None, 0
         while result is None:
-            wanted = counts["kills"] < kills and tries < 10
-            result = attempt(scenario, folder, save_freq, chance.uniform(0, seconds[scenario] / 2) if wanted else 60)
-            tries += 1
+            earlier, tries = unfinished_saves(folder), tries + 1
+            if counts["kills"] < kills:
+                lifetime = chance.uniform(0, seconds[scenario] * tries)
+                result = attempt(scenario, folder, save_freq, lifetime, in_a_save=chance.random() < 0.5)
+            else:
+                result = attempt(scenario, folder, save_freq, None)
             counts["kills"] += result is None
-            counts["kills that left a save unfinished"] += result is None and any(folder.glob("backup/.*.tmp"))
+            counts["kills that left a save unfinished"] += bool(unfinished_saves(folder) - earlier)
+        seconds[scenario] *= 0.5 if tries < 3 else 1.5 if tries > 6 else 1  # Aim at a few kills a run, on any machine.
         counts["runs"] += 1
         counts["runs that differ"] += result != expected[scenario]
         counts["stray files"] += len(list(folder.rglob(".*.tmp")))

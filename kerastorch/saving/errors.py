@@ -15,7 +15,7 @@ class FileError(ValueError):
 
 
 @contextmanager
-def blaming(file: object, context: str = "") -> Iterator[None]:
+def blaming(file: object) -> Iterator[None]:
     """Turn whatever a file's contents make the block raise into a FileError."""
     try:
         yield
@@ -23,4 +23,4 @@ def blaming(file: object, context: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         problem = str(error) if type(error) is ValueError else f"{type(error).__name__}: {error}"
-        raise FileError(file, context + problem) from error
+        raise FileError(file, problem) from error

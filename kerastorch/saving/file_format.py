@@ -84,10 +84,13 @@ def read_state(path: PathLike) -> State:
 
 
 def is_kerastorch_file(path: PathLike) -> bool:
-    """Whether the file starts as ours do. Nothing is parsed."""
+    """Whether the file is one of ours, whole or not."""
     with open(path, "rb") as file:
         head = file.read(_HEAD_BYTES)
-    return head.startswith(SIGNATURE) and _OPENING in head
+    if not head.startswith(SIGNATURE) or b"manifest" not in head or _OPENING in head:
+        return head.startswith(SIGNATURE) and _OPENING in head
+    with open_hdf5(path) as hdf5:  # An HDF5 tool may have moved the manifest.
+        return "manifest" in hdf5 and "data" in hdf5
 
 
 def raw_bytes(tensor: torch.Tensor) -> np.ndarray:

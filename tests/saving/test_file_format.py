@@ -87,6 +87,7 @@ def test_a_whole_file_starts_no_process_and_a_repacked_one_still_opens(monkeypat
     with h5py.File("a.h5") as source, h5py.File("b.h5", "w") as target:
         for name in ("data", "manifest"):
             target.create_dataset(name, data=source[name][()], compression="gzip")
+    assert kt.saving.is_kerastorch_file("b.h5")
     assert read_state("b.h5")["x"].tolist() == [0, 1, 2, 3, 4]
     monkeypatch.delattr("subprocess.run")
     assert read_state("a.h5")["x"].tolist() == [0, 1, 2, 3, 4]

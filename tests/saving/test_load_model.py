@@ -347,3 +347,12 @@ def test_scripted_and_compiled_modules_save_as_their_weights_are_named():
     for wrapped in (torch.jit.script(net), torch.compile(net, backend="eager")):
         assert_computes_the_same(net, reloaded(wrapped, module=network().eval()), torch.randn(3, 4))
     assert_computes_the_same(net, kt.load_model("a.h5").module.cpu(), torch.randn(3, 4))
+
+
+def test_a_ported_model_reloads_unaided_inside_stock_containers():
+    import keras
+
+    layers = [keras.Input((4,)), keras.layers.Dense(5, "relu"), keras.layers.BatchNormalization()]
+    ported = kt.from_keras(keras.Sequential(layers)).module.cpu()
+    net = nn.Sequential(ported, kt.layers.GaussianNoise(0.5), nn.Linear(5, 2))
+    assert_computes_the_same(net, reloaded(net), torch.randn(3, 4))
