@@ -70,10 +70,11 @@ def _draw_panel(panel: Any, title: str, epochs: Sequence[int], curves: Mapping[s
     panel.set(title=_literal(title), xlabel="epoch")
     panel.locator_params(axis="x", integer=True, min_n_ticks=1)
     labels = [_literal(key.removeprefix(f"{title}/")) for key in curves]
-    if 1 < len(curves) <= 5:
+    if len(curves) == 2:
         panel.legend(panel.lines, labels, fontsize="small")
-    elif 5 < len(curves) <= 24:
-        panel.legend(panel.lines, labels, fontsize="xx-small", loc="center left", bbox_to_anchor=(1, 0.5))
+    elif 2 < len(curves) <= 24:
+        size = "small" if len(curves) <= 12 else "xx-small"
+        panel.legend(panel.lines, labels, fontsize=size, loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def _literal(text: str) -> str:

@@ -1,6 +1,7 @@
 """The covariance of a layer's outputs, and the number of directions that it spans."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,12 +53,12 @@ def _reduce(values: Tensor, feature_maps: str) -> Tensor:
     return values.flatten(1)[:, None] if feature_maps == "flatten" else values
 
 
-def pick_rows(values: Tensor, limit: float, generator: np.random.Generator) -> Tensor:
+def pick_rows(values: Tensor, limit: float, generator: Callable[[], np.random.Generator]) -> Tensor:
     """The rows of (examples, positions, features), or `limit` of them at random. The rest are never copied."""
     examples, positions, _ = values.shape
     if examples * positions <= limit:
         return values.flatten(0, 1)
-    chosen = generator.choice(examples * positions, max(int(limit), 0), replace=False, shuffle=False)
+    chosen = generator().choice(examples * positions, max(int(limit), 0), replace=False, shuffle=False)
     index = torch.from_numpy(np.sort(chosen)).to(values.device)
     return values[index // positions, index % positions]
 

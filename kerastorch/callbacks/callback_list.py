@@ -110,6 +110,11 @@ class CallbackList:
         """Whether any callback does something in `hook`."""
         return bool(self._methods(hook))
 
+    def lone_bar(self, hook: str) -> ProgbarLogger | None:
+        """The progress bar, if nothing else listens to `hook`. The loop may then skip it until `next_redraw`."""
+        listeners = [callback for callback in self.callbacks if needs(callback, hook)]
+        return listeners[0] if len(listeners) == 1 and type(listeners[0]) is ProgbarLogger else None
+
     @property
     def needs_every_batch(self) -> bool:
         """Whether some callback cannot wait for `steps_per_execution` batches."""

@@ -19,6 +19,8 @@ from kerastorch.utils.errors import unknown
 
 MAX_WIDTH = 8192  # Its covariance takes 0.5 GB, and its eigenvalues about a minute.
 _ASSUMED_STEPS = 100
+_MAX_STRIDE = 5
+_ROWS_PER_FEATURE = 20  # With fewer, a sample understates the dimension.
 
 
 class LayerSaturation(Callback):
@@ -39,7 +41,7 @@ class LayerSaturation(Callback):
     ([2.0], [0.25])
     """
 
-    runs_first = True
+    runs_first = needs_every_batch = True
 
     def __init__(
         self,
@@ -48,7 +50,7 @@ class LayerSaturation(Callback):
         layers: Sequence[str] | None = None,
         feature_maps: str = "positions",
         downsample: int | None = None,
-        max_samples: int | None = 50_000,
+        max_samples: int | None = 20_000,
         device: str | torch.device | None = None,
     ) -> None:
         if not 0 < threshold <= 1:
@@ -63,26 +65,29 @@ class LayerSaturation(Callback):
         self._hooks: dict[str, Any] = {}
         self._batch_rows: dict[str, list[Tensor]] = defaultdict(list)
         self._moments: dict[str, Moments] = defaultdict(Moments)
-        self._steps = _ASSUMED_STEPS
+        self._sizes: dict[str, tuple[int, int]] = {}  # rows and width, in the latest batch
+        self._steps, self._stride = _ASSUMED_STEPS, 1
 
     def on_train_begin(self, logs: Logs | None = None) -> None:
         self._moments.clear()
-        self._steps = self.params.get("steps") or _ASSUMED_STEPS
+        self._sizes.clear()
+        self._steps, self._stride = self.params.get("steps") or _ASSUMED_STEPS, 1
         # MPS has no float64.
         self._device = self.device or (torch.device("cpu") if self.model.device.type == "mps" else self.model.device)
         self._names = list(self._find_layers())
 
     def on_epoch_begin(self, epoch: int, logs: Logs | None = None) -> None:
-        for name, layer in self._find_layers().items():
-            if name in self._names:
-                self._hooks[name] = layer.register_forward_hook(functools.partial(self._observe, name))
+        self._prepare_next_batch()
 
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
         for name, parts in self._batch_rows.items():
             moments = self._moments[name]
             rows = torch.cat(parts)[None]
-            moments.add(pick_rows(rows, self._allowance(batch + 1) - moments.count, self._generator()))
+            moments.add(pick_rows(rows, self._allowance(batch + self._stride) - moments.count, self._generator))
         self._batch_rows.clear()
+        if batch == 0:
+            self._stride = self._choose_stride()
+        self._prepare_next_batch()
 
     def on_test_begin(self, logs: Logs | None = None) -> None:
         self._detach()
@@ -107,10 +112,11 @@ class LayerSaturation(Callback):
         self._moments.clear()
 
     def state_dict(self) -> State:
-        return {"steps": self._steps, "moments": {name: each.state_dict() for name, each in self._moments.items()}}
+        moments = {name: each.state_dict() for name, each in self._moments.items()}
+        return {"steps": self._steps, "stride": self._stride, "moments": moments}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._steps = state["steps"]
+        self._steps, self._stride = state["steps"], state["stride"]
         self._moments.clear()
         self._moments.update({name: Moments(**each) for name, each in state["moments"].items()})
 
@@ -123,13 +129,31 @@ class LayerSaturation(Callback):
             raise ValueError("LayerSaturation found no linear, convolutional or recurrent layer in the module.")
         return found if self.layers is None else {name: found[name] for name in self.layers}
 
+    def _choose_stride(self) -> int:
+        """Hooks keep a step off the fast paths. So if rows must be left out anyway, leave out some whole batches."""
+        if self.max_samples is None or not self._sizes:
+            return 1
+        surplus = max(rows for rows, _ in self._sizes.values()) * self._steps // self.max_samples
+        bearable = min(rows * self._steps // (_ROWS_PER_FEATURE * width) for rows, width in self._sizes.values())
+        return max(min(surplus, bearable, self._steps // 2, _MAX_STRIDE), 1)
+
+    def _prepare_next_batch(self) -> None:
+        measured = self.model.run.step % self._stride == 0
+        if measured == bool(self._hooks):
+            return
+        self._detach()
+        for name, layer in self._find_layers().items() if measured else ():
+            self._hooks[name] = layer.register_forward_hook(functools.partial(self._observe, name))
+        self.model.run.phase.refresh()
+
     def _observe(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
         if not self.model.run.in_step or name not in self._names:
             return  # For example, a callback is calling predict.
         values = features(layer, output, self.feature_maps, self.downsample)
         if values.shape[-1] > MAX_WIDTH:
             return self._refuse(name, values.shape[-1])
-        rows = pick_rows(values, self._allowance(1), self._generator())
+        self._sizes[name] = values.shape[0] * values.shape[1], values.shape[2]
+        rows = pick_rows(values, self._allowance(self._stride), self._generator)
         # A copy, since an in-place activation is often next.
         self._batch_rows[name].append(rows.to(self._device, copy=True).double())
 

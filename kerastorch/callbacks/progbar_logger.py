@@ -9,7 +9,7 @@ from kerastorch.callbacks.callback import Callback, only_if
 from kerastorch.callbacks.reporting import say, scalars
 from kerastorch.protocols import Logs
 
-REDRAW_SECONDS = 0.1
+REDRAW_SECONDS = 0.2
 PER_LAYER_KEYS = ("saturation/", "intrinsic_dim/")  # too many for a line
 BAR_OF_KNOWN_LENGTH = "{desc} {n_fmt}/{total_fmt} |{bar:20}| {elapsed}<{remaining}{postfix}"
 BAR_OF_UNKNOWN_LENGTH = "{desc} {n_fmt}/? {elapsed}{postfix}"
@@ -62,7 +62,7 @@ class ProgbarLogger(Callback):
     _title = ""
     _first_step = 0
     _started = 0.0
-    _next_redraw = 0.0
+    next_redraw = 0.0  # on the monotonic clock
 
     def _is_live(self) -> bool:
         wanted = self.params.get("verbose", "auto") in ("auto", 1)
@@ -98,17 +98,17 @@ class ProgbarLogger(Callback):
 
     @only_if(_is_live)
     def on_train_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if monotonic() >= self._next_redraw:
+        if monotonic() >= self.next_redraw:
             self._redraw(batch + 1, logs)
 
     @only_if(_is_live)
     def on_test_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if not self._in_fit and monotonic() >= self._next_redraw:
+        if not self._in_fit and monotonic() >= self.next_redraw:
             self._redraw(batch + 1, logs)
 
     @only_if(_is_live)
     def on_predict_batch_end(self, batch: int, logs: Logs | None = None) -> None:
-        if monotonic() >= self._next_redraw:
+        if monotonic() >= self.next_redraw:
             self._redraw(batch + 1, None)
 
     def erase(self) -> None:
@@ -123,7 +123,7 @@ class ProgbarLogger(Callback):
 
     def _begin(self, title: str, first_step: int = 0) -> None:
         self._title, self._first_step, self._started = title, first_step, monotonic()
-        self._next_redraw = self._started + REDRAW_SECONDS
+        self.next_redraw = self._started + REDRAW_SECONDS
         if self._is_live():
             steps = self.params.get("steps")
             self._bar = _bar_class()(
@@ -140,7 +140,7 @@ class ProgbarLogger(Callback):
         if self._bar is not None:
             self._bar.n = done
             self._bar.set_postfix_str(", ".join(_describe(logs)))
-        self._next_redraw = monotonic() + REDRAW_SECONDS
+        self.next_redraw = monotonic() + REDRAW_SECONDS
 
     def _end(self, logs: Logs | None, done: int | None) -> None:
         """Replace the bar by a plain line, which wraps where a bar would cut the last metrics off."""

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterable
+from time import monotonic
 from typing import Any
 
 from kerastorch.engine.logs import LazyLogs
@@ -55,8 +56,11 @@ def _hook(phase: Phase, callbacks: Any, name: str) -> Callable[[int, Callable[[]
     if not callbacks.overrides(name):
         return None
     method, foreign = getattr(callbacks, name), callbacks.runs_user_code(name)
+    bar = callbacks.lone_bar(name)
 
     def call(index: int, source: Callable[[], Any]) -> None:
+        if bar and monotonic() < bar.next_redraw:
+            return
         logs = LazyLogs(source)
         if foreign and phase.tally.before_read:
             phase.tally.before_read()

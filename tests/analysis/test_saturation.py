@@ -57,6 +57,14 @@ def test_convolutions_match_pca(feature_maps, downsample):
     assert logs["saturation/0"] == by_pca(rows) / rows.shape[1]
 
 
+def test_a_network_large_enough_for_the_tuned_kernels_matches_pca():
+    net = nn.Sequential(nn.Conv2d(3, 32, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(32, 64, 3), nn.ReLU())
+    net, x = net.extend([nn.MaxPool2d(2), nn.Flatten(), nn.Linear(1600, 1)]), skewed(128, 3, 28, 28)
+    logs = measure(net, x, batch_size=64, threshold=0.9)
+    for layer in (0, 3):  # The first is past the sample cap.
+        assert logs[f"intrinsic_dim/{layer}"] == by_pca(net[: layer + 1](x).movedim(1, -1).flatten(0, 2), 0.9)
+
+
 class Recurrent(nn.Module):
     def __init__(self, layout):
         super().__init__()
@@ -94,8 +102,17 @@ def test_the_sample_cap_is_kept_and_spans_the_epoch():
         on_train_batch_end=lambda *_: counts.append(saturation.state_dict()["moments"]["0"]["count"])
     )
     history = model.fit(x, torch.zeros(400), 50, verbose=0, shuffle=False, callbacks=[look, saturation]).history
-    assert counts == list(range(10, 81, 10))
+    assert counts == list(range(10, 81, 10))  # So wide a layer needs every batch.
     assert history["intrinsic_dim/0"] == [4] and "intrinsic_dim/1" not in history
+
+
+def test_skipping_batches_keeps_the_answer():
+    net, x = nn.Sequential(nn.Linear(12, 20), nn.Linear(20, 1)), skewed(8000, 12)
+    hooked = []
+    look = kt.callbacks.LambdaCallback(on_train_batch_begin=lambda *_: hooked.append(bool(net[0]._forward_hooks)))
+    logs = measure(net, x, look, batch_size=200, max_samples=2000, threshold=0.9)
+    assert logs["intrinsic_dim/0"] == by_pca(net[0](x), 0.9)
+    assert hooked == [True, False, False, False] * 20
 
 
 def test_measuring_changes_nothing_and_reaches_earlier_callbacks(tmp_path):

@@ -69,8 +69,8 @@ def test_digits(run, capfd):
 
 
 def test_saturation_study_skips_a_finished_run(run, capsys, tmp_path):
-    digit_folders(tmp_path / "few", 150)
-    arguments = "--images few --size 8 --networks shufflenet_v2_x0_5 --epochs 1"
+    digit_folders(tmp_path / "few", 40)
+    arguments = "--images few --size 8 --networks shufflenet_v2_x0_5 --precision mixed_bfloat16 --epochs 1"
     first = run("saturation_study", arguments)
     assert "Epoch 1/1" in capsys.readouterr().out
     assert run("saturation_study", arguments)["history"].history == first["history"].history
@@ -82,7 +82,7 @@ def test_saturation_study_skips_a_finished_run(run, capsys, tmp_path):
 
 @pytest.mark.slow
 def test_saturation_study_learns(run):
-    assert run("saturation_study", "--epochs 3")["history"].history["val_accuracy"][-1] > 0.9
+    assert run("saturation_study")["history"].history["val_accuracy"][-1] > 0.9
 
 
 def test_autoencoder(run, crash_in_epoch, tmp_path):
