@@ -29,6 +29,7 @@ from kerastorch.engine.steps import Steps
 from kerastorch.engine.weights import get_weights, set_weights
 from kerastorch.optimizers import Optimizer
 from kerastorch.protocols import PathLike, State
+from kerastorch.saving.export import export_model
 from kerastorch.utils.checks import optional_number, whole_number
 
 
@@ -257,6 +258,26 @@ class Model(Steps):
     def load_weights(self, filepath: PathLike, skip_mismatch: bool = False) -> Any:
         """Load weights from one of our files, safetensors, or a PyTorch state dict."""
         return saving.load_weights(self, filepath, skip_mismatch)
+
+    def export(
+        self,
+        filepath: PathLike,
+        format: str | None = None,
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        *,
+        activation: Any = None,
+        **options: Any,
+    ) -> None:
+        """Write the module for inference, with a dynamic batch axis, as "onnx" or "torch_export" (for ".pt2").
+
+        `input_signature` is an example batch, by default the latest one. `options` are `input_names`, `output_names`,
+        `opset_version`, `dynamic_axes`, `verify` and `overwrite`.
+        """
+        x = self.example_input if input_signature is None else jobs.placed_input(self, input_signature)
+        export_model(self, filepath, format, x, self._activation(activation), **options)
+        if verbose and self.is_main_process:
+            print(f"Exported to {filepath}.")
 
     def summary(
         self,

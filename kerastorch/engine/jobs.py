@@ -139,6 +139,13 @@ def predict_batch(
         return predictions.result(shard)
 
 
+def placed_input(model: Any, x: Any) -> Any:
+    """The batch `x` as the module would get it: on the device, and in the dtypes that it needs."""
+    with aside(model):
+        batch = data.as_batch(x)
+        return cached_phase(model, Purpose.PREDICT, batch).placement(batch[0], None, None)[0]
+
+
 def call(model: Any, inputs: tuple[Any, ...], keywords: dict[str, Any], training: bool | None) -> Any:
     """`model(...)`: the outputs as tensors, in the mode of the step in hand, or else in inference mode."""
     runtime = model._runtime

@@ -52,6 +52,10 @@ class Runtime:
         self.cache: dict[Any, Any] = {}  # plans and fast paths, until the next compile
         strategy.place(module)
 
+    def __getstate__(self) -> dict[str, Any]:
+        # Plans hold closures, and the last outputs a graph. A copy or a pickle makes its own.
+        return vars(self) | {"cache": {}, "last_outputs": None, "last_path": None}
+
     def compile(
         self, optimizer: Any, objective: Objective, run_eagerly: bool, steps_per_execution: int, jit_compile: bool | str
     ) -> None:

@@ -77,6 +77,7 @@ class TorchLoss(BuiltinLoss):
             raise TypeError(f"TorchLoss takes one of {', '.join(kind.__name__ for kind in FUNCTIONS)}, not {loss!r}.")
         self.function, self.options = functional
         self.axis = axis
+        self.takes_labels = self.function in (F.cross_entropy, F.nll_loss, F.multi_margin_loss)
         reduction = self.options.get("reduction", "mean")
         super().__init__(name or name_of(loss), DEFAULT_REDUCTION if reduction in ("mean", "batchmean") else reduction)
 
@@ -96,7 +97,7 @@ class TorchLoss(BuiltinLoss):
             for key, value in self.options.items()
         }
         kernel = partial(self.function, **options)
-        if self.function in (F.cross_entropy, F.nll_loss, F.multi_margin_loss):
+        if self.takes_labels:
             return self._bind_classes(kernel, y_true, y_pred, info)
         match_targets(y_true, y_pred)
 

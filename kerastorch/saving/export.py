@@ -1,0 +1,267 @@
+"""A module as a file that runs without its Python code: ONNX, or PyTorch's exported program."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from kerastorch._torch import tree_leaves, tree_map
+from kerastorch.protocols import PathLike
+from kerastorch.saving.atomic import atomic_write
+from kerastorch.saving.weights import on_main_process
+from kerastorch.utils.errors import require, unknown
+from kerastorch.utils.randomness import get_random_state, preserved_random_state
+from kerastorch.utils.wrapping import unwrap
+
+FORMATS = ("onnx", "torch_export")
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# Tracing takes a size of 1 for a constant, so the example has more rows. The checks use other numbers of them.
+_TRACED_ROWS, _CHECKED_ROWS = 2, (1, 3)
+
+
+class _Activated(nn.Module):
+    def __init__(self, module: nn.Module, activation: Callable[[Any], Any] | None) -> None:
+        super().__init__()
+        self.module, self.activation = module, activation
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        outputs = self.module(*args, **kwargs)
+        return outputs if self.activation is None else self.activation(outputs)
+
+
+def export_model(
+    model: Any,
+    path: PathLike,
+    format: str | None,
+    x: Any,
+    activation: Callable[[Any], Any] | None = None,
+    *,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamic_axes: Sequence[int] = (),
+    verify: bool = True,
+    overwrite: bool = True,
+) -> None:
+    """Write `model.module` in inference mode. `x` is an example batch, on the device and in the module's dtypes."""
+    format = format or ("torch_export" if Path(path).suffix == ".pt2" else "onnx")
+    if format not in FORMATS:
+        raise unknown("format", format, FORMATS)
+    if format != "onnx" and (input_names or output_names or opset_version):
+        raise ValueError('input_names, output_names and opset_version apply only to format="onnx".')
+    if x is None:
+        raise ValueError("The model has seen no input yet. Pass an example batch, as in input_signature=x[:1].")
+    if any(hasattr(parameter, "placements") for parameter in model.module.parameters()):
+        raise ValueError("A sharded module cannot be exported. Save the model, then load and export it in one process.")
+    for package in ("onnx", "onnxscript", *(["onnxruntime"] if verify else [])) if format == "onnx" else ():
+        require(package, "onnx")
+    inner = unwrap(model.module)
+    module = _Activated(inner, activation)
+    arguments = _without_targets(inner, model.forward_arguments(x))
+
+    def write() -> None:
+        with _inferring(module), atomic_write(path, overwrite) as temporary:
+            example = _with_rows(arguments, _TRACED_ROWS)
+            shapes = _dynamic_shapes(example, arguments, dynamic_axes)
+            if format == "onnx":
+                inputs = _names("input", input_names, _input_names(inner, example))
+                outputs = _names(
+                    "output", output_names, _output_names(inner, module(*example[0], **example[1])), inputs
+                )
+                _write_onnx(module, example, shapes, temporary, inputs, outputs, opset_version)
+            else:
+                _write_program(module, example, shapes, temporary)
+            if verify:
+                _verify(module, arguments, _onnx_runner(temporary, inputs) if format == "onnx" else _runner(temporary))
+
+    on_main_process(model, write)
+
+
+def _write_program(module: nn.Module, example: Arguments, shapes: Any, path: Path) -> None:
+    from torch.export.passes import move_to_device_pass
+
+    program = torch.export.export(module, *example, dynamic_shapes=shapes)
+    program.example_inputs = None  # They are rows of the user's data, and would be saved.
+    with path.open("wb") as file:
+        torch.export.save(move_to_device_pass(program, "cpu"), file)
+
+
+def _write_onnx(
+    module: nn.Module,
+    example: Arguments,
+    shapes: Any,
+    path: Path,
+    inputs: list[str],
+    outputs: list[str],
+    opset: int | None,
+) -> None:
+    program = torch.onnx.export(
+        module,
+        example[0],
+        kwargs=example[1],
+        dynamo=True,
+        dynamic_shapes=shapes.dynamic_shapes(module, *example),
+        input_names=inputs,
+        output_names=outputs,
+        opset_version=opset,
+        verbose=False,
+    )
+    assert program is not None
+    if opset is not None and (written := program.model.opset_imports[""]) != opset:
+        raise ValueError(f"The module cannot be converted to opset {opset}. Pass opset_version={written}, or none.")
+    graph = program.model.graph
+    program.rename_axes(
+        {value.shape[0]: "batch" for value in graph.inputs if value.shape and value.shape.is_dynamic(0)}
+    )
+    program.save(path)
+
+
+def _dynamic_shapes(example: Arguments, given: Arguments, axes: Sequence[int]) -> Any:
+    shapes, rows = torch.export.ShapesCollection(), _rows(given)
+    for tensor, original in zip(_tensors(example), _tensors(given), strict=True):
+        free = [axis for axis in axes if axis < tensor.ndim] + ([0] if original.shape[:1] == (rows,) else [])
+        shapes[tensor] = dict.fromkeys(free, torch.export.Dim.DYNAMIC)
+    return shapes
+
+
+def _runner(path: Path) -> Callable[[Arguments], list[Any]]:
+    with path.open("rb") as file:
+        program = torch.export.load(file).module()
+
+    def run(arguments: Arguments) -> list[Any]:
+        args, kwargs = tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, arguments)
+        return _arrays(program(*args, **kwargs))
+
+    return run
+
+
+def _onnx_runner(path: Path, names: list[str]) -> Callable[[Arguments], list[Any]]:
+    session = require("onnxruntime", "onnx").InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    used = {value.name for value in session.get_inputs()}
+
+    def run(arguments: Arguments) -> list[Any]:
+        feed = zip(names, _tensors(arguments), strict=True)
+        return session.run(None, {name: tensor.cpu().numpy() for name, tensor in feed if name in used})
+
+    return run
+
+
+def _verify(module: nn.Module, arguments: Arguments, run: Callable[[Arguments], list[Any]]) -> None:
+    """Raise unless the file computes what the module does, on batches of other sizes than the traced one."""
+    for rows in _CHECKED_ROWS:
+        found, random_state = run(_with_rows(arguments, rows)), _tensors(get_random_state())
+        args, kwargs = _with_rows(arguments, rows)
+        expected = _arrays(module(*args, **kwargs))
+        # An output that is drawn at random, as a VAE's is, can be checked only for its shape.
+        drawn = not all(map(torch.equal, random_state, _tensors(get_random_state())))
+        for ours, theirs in zip(expected, found, strict=True):
+            if ours.shape == theirs.shape and (drawn or _close(ours, theirs)):
+                continue
+            raise RuntimeError(
+                f"The exported file does not give the module's outputs on a batch of {rows}, so it was not kept. "
+                "forward may depend on Python state or on the batch size. To keep the file anyway, pass verify=False."
+            )
+
+
+def _close(expected: np.ndarray, found: np.ndarray) -> bool:
+    tolerance = 2e-2 if found.dtype == np.float16 else 2e-3
+    expected, found = expected.astype(np.float64), found.astype(np.float64)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=1e-2)
+    return np.allclose(found, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def _input_names(module: nn.Module, example: Arguments) -> list[str]:
+    parameters = list(inspect.signature(module.forward).parameters)
+    declared = getattr(module, "input_names", None)
+    if declared and len(declared) == len(_tensors(example)) and not example[1]:
+        return list(declared)
+    named = {parameters[min(index, len(parameters) - 1)]: None for index in range(len(example[0]))}
+    positional = dict(zip(named, example[0], strict=True)) if len(named) == len(example[0]) else {"input": example[0]}
+    return list(_leaf_names(positional | example[1], ""))
+
+
+def _output_names(module: nn.Module, outputs: Any) -> list[str]:
+    declared = getattr(module, "output_names", None)
+    if declared and len(declared) == len(_tensors(outputs)) and not isinstance(outputs, Mapping):
+        return list(declared)
+    return list(_leaf_names(outputs, "" if isinstance(outputs, Mapping) or hasattr(outputs, "_fields") else "output"))
+
+
+def _leaf_names(tree: Any, name: str) -> Iterator[str]:
+    tree = tree._asdict() if hasattr(tree, "_fields") else tree
+    if isinstance(tree, Mapping | tuple | list):
+        for key, item in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from _leaf_names(item, f"{name}_{key}" if name else str(key))
+    elif isinstance(tree, Tensor):
+        yield name
+
+
+def _names(what: str, given: Sequence[str] | None, default: list[str], taken: Sequence[str] = ()) -> list[str]:
+    if given is None:
+        return [f"{what}_{name}" if name in taken else name for name in default]
+    names = [given] if isinstance(given, str) else list(given)
+    if len(names) != len(default) or len({*names, *taken}) != len(names) + len(taken):
+        raise ValueError(f"{what}_names needs a name of its own for each of {default}, but it is {names}.")
+    return names
+
+
+def _without_targets(module: nn.Module, arguments: Arguments) -> Arguments:
+    """A training batch for a Hugging Face model holds its labels, which the exported file must not ask for."""
+    parameters = inspect.signature(module.forward).parameters
+    optional = {name for name in ("labels", "targets") if name in parameters and parameters[name].default is None}
+    return arguments[0], {name: value for name, value in arguments[1].items() if name not in optional}
+
+
+def _with_rows(arguments: Arguments, rows: int) -> Arguments:
+    """A copy of the batch, cut or repeated to this many rows."""
+    given = _rows(arguments)
+
+    def resize(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        picked = leaf[torch.arange(rows) % given] if leaf.shape[:1] == (given,) else leaf
+        return picked.detach().clone(memory_format=torch.contiguous_format)
+
+    return tree_map(resize, arguments)
+
+
+def _rows(arguments: Arguments) -> int:
+    return next((len(tensor) for tensor in _tensors(arguments) if tensor.ndim), 1)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _arrays(outputs: Any) -> list[np.ndarray]:
+    return [(t.half() if t.dtype is torch.bfloat16 else t).cpu().numpy() for t in _tensors(outputs)]
+
+
+@contextmanager
+def _inferring(module: nn.Module) -> Iterator[None]:
+    """Inference mode, without the exporter's remarks on its own insides. Everything is put back."""
+    modes = {submodule: submodule.training for submodule in module.modules()}
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    try:
+        module.eval()
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        with (
+            torch.no_grad(),
+            preserved_random_state(),
+            warnings.catch_warnings(action="ignore", category=FutureWarning),
+        ):
+            warnings.filterwarnings("ignore", ".*_flat_weights")
+            yield
+    finally:
+        for submodule, training in modes.items():
+            submodule.training = training
+        for logger, level in loggers.items():
+            logger.setLevel(level)
