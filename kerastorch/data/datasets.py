@@ -148,7 +148,7 @@ def subset_indices(dataset: Any) -> Tensor | None:
 def batch_seeds(stream: Stream, start: int) -> Iterator[int | None]:
     if stream.seed is None:
         return itertools.repeat(None)
-    first = derive_seed(stream.seed, stream.passes, stream.shard.rank)
+    first = derive_seed(stream.seed, 0 if stream.validates else stream.passes, stream.shard.rank)
     return ((first + position) % (1 << 32) for position in itertools.count(start))
 
 

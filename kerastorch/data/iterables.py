@@ -28,13 +28,12 @@ class _Begun(NamedTuple):
 class IterableStream(ReplayedStream):
     """Batches as the source yields them. Given a seed, the source never draws from the global generators."""
 
-    def __init__(self, source: Iterable[Any], seed: int | None = None, same_each_pass: bool = False) -> None:
+    def __init__(self, source: Iterable[Any], seed: int | None = None) -> None:
         super().__init__(source=source)
         self.seed = seed
         self.one_shot = isinstance(source, Iterator)
         self.batch_size = source.batch_size if isinstance(source, DataLoader) else None
         self._source = source
-        self._same_each_pass = same_each_pass and not self.one_shot
         self._length = length_of(source)
         self._begun: _Begun | None = None
         if self.one_shot:
@@ -54,7 +53,7 @@ class IterableStream(ReplayedStream):
             yield from map(to_tensors if isinstance(self._source, DataLoader) else copy_batch, self._source)
 
         if self.seed is not None:
-            return _seeding(read(), derive_seed(self.seed, 0 if self._same_each_pass else self.passes))
+            return _seeding(read(), derive_seed(self.seed, 0 if self.validates else self.passes))
         return read() if self.one_shot else apart_from_model(read(), self.passes)
 
     def peek(self) -> Any:

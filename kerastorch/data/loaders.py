@@ -1,7 +1,7 @@
 """Batches from a user's DataLoader over a Dataset that is read by index."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -47,7 +47,7 @@ class LoaderStream(ReplayedStream):
         super().__init__(ALONE if is_split else shard, source=loader)
         self._loader = loader
         self._weights = weights
-        self._is_resumed = False
+        self._has_read = False
         self.rows = length_of(self._sampler) if type(loader.batch_sampler) is data.BatchSampler else None
         self.batch_size = getattr(loader.batch_sampler, "batch_size", None)
         self._is_stock = (
@@ -125,19 +125,16 @@ class LoaderStream(ReplayedStream):
         return batches if self._is_stock else apart_from_model(batches, self.passes)
 
     def _read(self, start: int) -> Iterator[Any]:
-        if self._loader.persistent_workers and self.passes and self._is_resumed:
-            self._is_resumed = False
-            with self._undoing_draws():  # Starting workers draws a seed, which the saved run did on its first pass.
+        # Starting workers draws a seed, which a resumed run would do in a later epoch than the run that it continues.
+        if self._loader.persistent_workers and not self._has_read and (self.passes or self.validates):
+            with self._undoing_draws():
                 next(self._iterate())
+        self._has_read = True
         return super()._read(start)
 
     def _end_pass(self) -> None:
         super()._end_pass()
         advance_epoch(self._sampler)
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
-        self._is_resumed = True
 
     def close(self) -> None:
         super().close()

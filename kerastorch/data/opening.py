@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -58,22 +58,36 @@ def open_stream(
     if loader_options and purpose != "evaluate" and not _is_dataset(x):
         warnings.warn(f"loader_options applies only to a Dataset, and x is a {type(x).__name__}.", stacklevel=2)
 
+    stream = _choose(x, y, sample_weight, purpose, batch_size, steps, shuffle, loader_options or {}, shard)
+    stream.validates = purpose == "evaluate"
+    if isinstance(stream, ArrayStream) and purpose == "fit" and device is not None and device.type == "cuda":
+        stream.keep_on(device)
+    return stream
+
+
+def _choose(
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    purpose: Purpose,
+    batch_size: int | None,
+    steps: int | None,
+    shuffle: bool,
+    loader_options: Mapping[str, Any],
+    shard: Shard,
+) -> Stream:
     def size_for(rows: int | None) -> int:
         return batch_size or (-(-rows // steps) if rows and steps else DEFAULT_BATCH_SIZE)
 
     if holds_arrays(x, y):
         table, rows = as_table(x, y, sample_weight)
-        if any(isinstance(column, DiskColumn) for column in columns_of(table)):
-            return DiskStream(table, rows, size_for(rows), shuffle, shard)
-        stream = ArrayStream(table, rows, size_for(rows), shuffle, shard)
-        if purpose == "fit" and device is not None and device.type == "cuda":
-            stream.keep_on(device)
-        return stream
+        is_on_disk = any(isinstance(column, DiskColumn) for column in columns_of(table))
+        return (DiskStream if is_on_disk else ArrayStream)(table, rows, size_for(rows), shuffle, shard)
 
     if y is not None:
         raise ValueError(f"x is a {type(x).__name__}, which gives the targets too, as (x, y). Leave y out.")
     if _is_dataset(x):
-        options = _checked(loader_options or {})
+        options = _checked(loader_options)
         is_iterable = isinstance(x, data.IterableDataset)
         size = size_for(None if is_iterable else length_of(x))
         if not is_iterable and options.keys() <= set(FETCH_OPTIONS) - {"generator"}:
@@ -139,10 +153,8 @@ def _whole_batches(x: Any, purpose: Purpose, shuffle: bool, shard: Shard) -> Str
         raise TypeError(f"x is a {type(x).__name__}, which cannot be iterated over. {advice}.")
     if shard.size > 1:  # Processes can split a batch between them only if they all draw the same one.
         return IterableStream(x, shard.gather(draw_seed())[0])
-    stream = IterableStream(x, same_each_pass=purpose == "evaluate")
-    if purpose == "evaluate" and not stream.one_shot:  # Validation then has no say in what training draws.
-        stream.seed = peek_seed()
-    return stream
+    # With a seed of its own, validation has no say in what training draws.
+    return IterableStream(x, peek_seed() if purpose == "evaluate" and not isinstance(x, Iterator) else None)
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:

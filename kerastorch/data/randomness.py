@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random.mtrand import get_bit_generator, set_bit_generator
 
 from kerastorch.protocols import State
 
@@ -53,8 +54,8 @@ def seeded(seed: int | None) -> Iterator[None]:
         yield
         return
     # This runs for every batch, and swapping NumPy's bits costs far less than saving their state.
-    python_state, bits = random.getstate(), np.random.get_bit_generator()
-    np.random.set_bit_generator(_scratch_bits)
+    python_state, bits = random.getstate(), get_bit_generator()
+    set_bit_generator(_scratch_bits)
     np.random.seed(seed)
     random.seed(seed + (1 << 32))  # All three are Mersenne twisters: one seed would give them the same numbers.
     try:
@@ -62,7 +63,7 @@ def seeded(seed: int | None) -> Iterator[None]:
             yield
     finally:
         random.setstate(python_state)
-        np.random.set_bit_generator(bits)
+        set_bit_generator(bits)
 
 
 class OwnGenerators:

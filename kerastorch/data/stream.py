@@ -55,6 +55,7 @@ class Stream(ABC):
     in_memory = False
     one_shot = False
     join_single_row = False  # Whether a last batch of one row joins the batch before it.
+    validates = False  # Whether every pass draws the same random numbers, so that epochs and resumed runs compare.
 
     def __init__(self, shard: Shard = ALONE, seeded: bool = False, source: Any = None) -> None:
         self.shard = shard

@@ -19,8 +19,13 @@ def join_processes(device: torch.device) -> Any:
         store = dist.PrefixStore(_name_this_attempt(store, rank, size), store)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave)
     return None if dist.get_backend() == "gloo" else _host_group(dist.group.WORLD)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 @functools.cache

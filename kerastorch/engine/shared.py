@@ -65,7 +65,7 @@ class SharedPhase(Phase):
         with strategy.stepping(is_custom=self.custom_step):
             return super().compute(batch, step, record)
 
-    def balance(self, name: str, value: Tensor, count: Tensor | int, terms: int) -> Tensor:  # type: ignore[override]
+    def balance(self, name: str, value: Tensor, count: Tensor | int, terms: int) -> Tensor:
         """Rescale a mean over `count` items, so that weighing it by rows gives the mean over all processes' items."""
         strategy = self._strategy
         if self.purpose is not Purpose.FIT:

@@ -169,3 +169,40 @@ def test_rewinding_restarts_what_can_restart_and_continues_a_generator():
             stream.rewind()
             firsts.append(data.unpack_batch(next(stream.batches()))[0].item())
         assert firsts == expected
+
+
+VALIDATION = {
+    "persistent workers": lambda: DataLoader(Augmented(), 4, num_workers=1, persistent_workers=True),
+    "IterableDataset": ShuffleBuffer,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "validation"),
+    [*((name, "IterableDataset") for name in SOURCES if "workers" not in name), ("arrays", "persistent workers")],
+)
+def test_a_fit_that_fails_mid_epoch_resumes_to_the_same_weights(name, validation, tmp_path):
+    class Summing(kt.Model):
+        def prepare_batch(self, batch):
+            x = data.unpack_batch(batch)[0].float()
+            x = x.reshape(len(x), -1).sum(1, keepdim=True)
+            return x, x, None
+
+    def run(folder, stop=None):
+        kt.utils.set_random_seed(0)
+        model = Summing(torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(), torch.nn.Linear(8, 1)), "cpu")
+        model.compile("adam", "mse")
+
+        def fail(batch, logs):
+            if model.optimizer.iterations == stop:
+                raise TimeoutError
+
+        callbacks = [kt.callbacks.BackupAndRestore(tmp_path / folder, 1)]
+        callbacks.append(kt.callbacks.LambdaCallback(on_train_batch_end=fail))
+        source, options = SOURCES[name]()
+        history = model.fit(source, None, 4, 3, 0, callbacks, validation_data=VALIDATION[validation](), **options)
+        return model.get_weights(), history.history["loss" if "workers" in validation else "val_loss"]
+
+    with pytest.raises(TimeoutError):
+        run("stopped", 5)
+    np.testing.assert_equal(run("stopped"), run("whole"))

@@ -3,6 +3,7 @@
 The tests run each one alone for reference, and run this file under torchrun, where every process saves its results.
 """
 
+import contextlib
 import faulthandler
 import os
 import sys
@@ -234,6 +235,38 @@ def tied_frozen_and_integer_inputs(strategy, folder):
     return frozen, trained(model, tokens, tokens), trained(compiled(strategy), (X * 2).astype(int), Y)
 
 
+@same
+def sparse_gradients_and_own_sharding(strategy, folder):
+    tokens = np.arange(45).reshape(15, 3) % 12
+    module = nn.Sequential(nn.EmbeddingBag(20, 4, sparse=strategy == "auto"), nn.Linear(4, 3))
+    if strategy == "auto":
+        return trained(compiled(strategy, module), tokens, Y)
+    if SIZE > 1:
+        mesh = torch.distributed.init_device_mesh("cpu" if DEVICE == "cpu" else "cuda", (SIZE,))
+        for unit in (module[0], module):
+            torch.distributed.fsdp.fully_shard(unit, mesh=mesh)
+    return trained(compiled("auto", module), tokens, Y)
+
+
+@check
+def a_backup_resumes_exactly(strategy, folder):
+    def run(name, stop=None):
+        kt.utils.set_random_seed(0)
+        model = compiled(strategy, network().insert(1, nn.Dropout()), "adam", metrics=["accuracy"])
+
+        def fail(batch, logs):
+            if model.optimizer.iterations == stop:
+                raise TimeoutError
+
+        callbacks = [kt.callbacks.BackupAndRestore(folder / f"{strategy}-{name}", save_freq=2)]
+        callbacks.append(kt.callbacks.LambdaCallback(on_train_batch_end=fail))
+        return trained(model, DataLoader(list(zip(X, Y, strict=True)), 7, shuffle=True), callbacks=callbacks)
+
+    with contextlib.suppress(TimeoutError):
+        run("stopped", 5)
+    np.testing.assert_equal(run("stopped"), run("whole"))
+
+
 def agree(model, value):
     values = model.strategy.gather(np.concatenate([np.ravel(part) for part in value]))
     return all(np.array_equal(values[0], other) for other in values)
@@ -299,7 +332,7 @@ def each_process_holds_only_its_part(strategy, folder):
         assert isinstance(model.module[0], torch.distributed.fsdp.FSDPModule)
 
 
-def main(folder, *names):
+def main(folder):
     from kerastorch.devices import fsdp, reduction
 
     fsdp.BLOCK_PARAMETERS = 30  # So that these small modules have blocks, and several buckets.
@@ -310,7 +343,7 @@ def main(folder, *names):
             kt.utils.set_random_seed(0)
             faulthandler.dump_traceback_later(float(os.environ.get("SCENARIO_SECONDS", 120)), exit=True)
             try:
-                results[strategy, name] = job(strategy, Path(folder)) if name in names or not names else None
+                results[strategy, name] = job(strategy, Path(folder))
             except Exception:
                 traceback.print_exc()  # The others may now hang, and then this is all there is to see.
                 results[strategy, name] = RuntimeError(traceback.format_exc())
@@ -318,4 +351,4 @@ def main(folder, *names):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1])
