@@ -142,7 +142,8 @@ def predict_batch(
 def placed_input(model: Any, x: Any) -> Any:
     """The batch `x` as the module would get it: on the device, and in the dtypes that it needs."""
     with aside(model):
-        batch = data.as_batch(x)
+        # Keras lists a model's inputs even if there is one.
+        batch = data.as_batch(tuple(x) if isinstance(x, list) and len(x) == 1 and hasattr(x[0], "shape") else x)
         return cached_phase(model, Purpose.PREDICT, batch).placement(batch[0], None, None)[0]
 
 
