@@ -174,7 +174,7 @@ class SKLearnClassifier(ClassifierMixin, _Estimator):
         sparse = outputs.shape[1:] != (classes,) or _takes_labels(model._runtime.objective.losses)
         encode = (lambda numbers: numbers) if sparse else self._one_hot
         y = encode(y.argmax(1))
-        with jobs.opened(model, Purpose.EVALUATE, (X[:2], y[:2], None)) as (phase, _):
+        with jobs.opened(model, Purpose.EVALUATE, (X[:2], y[:2], None), steps=1) as (phase, _):
             info = next(iter(phase.plan.infos.values()), losses.OutputInfo())
         several = outputs.shape[1:] == (classes,)
         info = replace(info, activation=info.activation or ("softmax" if several else "sigmoid"))
