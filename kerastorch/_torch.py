@@ -1,6 +1,7 @@
 """Every use of PyTorch's private API, so that an upgrade has one file to check."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -89,9 +90,10 @@ def global_module_hooks() -> list[Any]:
     return [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 
-def tensor_hooks(tensor: Tensor) -> list[Any]:
-    """The functions that run when the tensor gets its gradient."""
-    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+def tensor_hooks(tensors: Sequence[Tensor]) -> list[Any]:
+    """The functions that run when these tensors get their gradients."""
+    found = [*map(attrgetter("_backward_hooks"), tensors), *map(attrgetter("_post_accumulate_grad_hooks"), tensors)]
+    return [hook for hooks in filter(None, found) for hook in hooks.values()]
 
 
 class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):

@@ -94,7 +94,7 @@ class Tally:
         """Start again from zero, as do these metrics and those that were shown."""
         self.flush()
         self._entries, self._sums = {}, {}
-        for metric in (*metrics, *self.metrics.values()):
+        for metric in {id(each): each for each in (*metrics, *self.metrics.values())}.values():
             metric.reset_state()
 
     @contextmanager

@@ -1,7 +1,7 @@
 """One use of a model (training, evaluation or prediction): planned on its first batch, then run batch by batch."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -84,15 +84,16 @@ class Phase:
     @contextmanager
     def active(self) -> Iterator[None]:
         """The context in which batches are run. Everything that it changes, it puts back."""
-        with ExitStack() as stack:
-            self._modes = modes = Modes(self.runtime.module)
-            stack.callback(modes.restore)
+        self._modes = modes = Modes(self.runtime.module)
+        self.runtime.open_phases.append(self)
+        self.runtime.last_path = self.path
+        try:
             self.set_modes(modes)
-            self.runtime.open_phases.append(self)
-            stack.callback(self.runtime.open_phases.pop)
             self.path.refresh()
-            self.runtime.last_path = self.path
             yield
+        finally:
+            self.runtime.open_phases.pop()
+            modes.restore()
 
     def refresh(self) -> None:
         """Take in what a callback may have changed since the last batch."""
@@ -103,7 +104,7 @@ class Phase:
 
     def reset(self) -> None:
         """Start the logs from zero."""
-        self.tally.reset(() if self.purpose is Purpose.PREDICT else self.model.metrics)
+        self.tally.reset(self.runtime.objective.metrics if self.built_in else self.model.metrics)
 
     def __call__(self, raw: Any) -> Any:
         """Run one batch. Prediction returns its outputs."""

@@ -16,6 +16,7 @@ from kerastorch.engine.objective import Objective
 from kerastorch.engine.pairing import own_losses
 from kerastorch.engine.probe import is_lazy, with_settled_integers
 from kerastorch.engine.update import Updater
+from kerastorch.metrics import Mean
 from kerastorch.utils.checks import whole_number
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Runtime:
         self.steps_per_execution = 1
         self.stepping: Phase | None = None  # whose step is running
         self.open_phases: list[Phase] = []
+        self.loss_tracker = Mean(name="loss")  # for custom steps that update `model.metrics` as in Keras
         self.last_batch: Any = None
         self.last_outputs: Any = None
         self.last_path: object = None

@@ -11,7 +11,7 @@ from kerastorch.devices.precision import widen
 from kerastorch.engine.logs import LazyLogs, Running
 from kerastorch.engine.phase import Phase
 from kerastorch.engine.runtime import Purpose, Runtime
-from kerastorch.metrics import Mean, Metric
+from kerastorch.metrics import Metric
 from kerastorch.protocols import Logs
 from kerastorch.utils import unpack_x_y_sample_weight
 
@@ -102,7 +102,7 @@ class Steps:
         """A tracker for the loss, the compiled metrics, and those that are attributes of the model."""
         own = self._own_metrics()
         if not any(metric.name == "loss" for metric in own):
-            own.insert(0, self._runtime.cache.setdefault("loss tracker", Mean(name="loss")))
+            own.insert(0, self._runtime.loss_tracker)
         return list({id(metric): metric for metric in (own[0], *self._runtime.objective.metrics, *own)}.values())
 
     def reset_metrics(self) -> None:

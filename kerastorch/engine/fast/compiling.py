@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from kerastorch._torch import compile_graph
-from kerastorch.engine.fast import rewriting
+from kerastorch.engine.fast import opaque, rewriting
 from kerastorch.engine.fast.purity import Impure
 from kerastorch.engine.fast.recording import Function, Recording
 
@@ -17,6 +17,8 @@ MAX_COMPILATIONS = 8  # for one `compile` call, over all phases
 def build_compiled(recording: Recording, inputs: Sequence[Tensor], known: dict[str, Function]) -> Function:
     """A function of the step's inputs, which is run here to try it. `known` holds earlier graphs, by their code."""
     rewriting.pool_before_relu(recording.graph)
+    if inputs[0].is_cpu:
+        opaque.keep_stock_kernels(recording.graph)
     module, arguments = fx.GraphModule(nn.Module(), recording.graph), [*recording.state, *inputs]
     key = module.code + str([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in arguments])
     if key not in known:

@@ -42,7 +42,7 @@ class DeferredMetrics:
         """Bring the metrics up to date."""
         if self._batches:
             batches, self._batches = self._batches, []
-            y, y_pred, *weight = (torch.cat(column) for column in zip(*batches, strict=True))
+            y, y_pred, *weight = batches[0] if len(batches) == 1 else map(torch.cat, zip(*batches, strict=True))
             update_metrics(self._terms, y, y_pred, weight[0] if weight else None)
 
 

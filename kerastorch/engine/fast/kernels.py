@@ -28,11 +28,10 @@ class Kernels(TorchFunctionMode):
         super().__init__()
         self.used: set[str] = set()
         self.swaps = 0
-        self.compiling = False
         self._relaid = False
         self._handlers: dict[Any, Callable[..., Any]] = {F.dropout: self._dropout}
         if first_order:
-            self._handlers |= {torch.gru: self._gru, torch.lstm: self._lstm}
+            self._handlers[torch.gru] = self._gru
         if linear.onednn_is_faster():
             self._handlers[F.linear] = self._linear
         if may_change_layout:
@@ -133,13 +132,6 @@ class Kernels(TorchFunctionMode):
         y = F.max_pool2d(convolution.as_maps(x), window, steps, (0, _pair(padding)[0]), spacing, **options)
         return self._swap("channels-last", y.squeeze(2), True)
 
-    def _lstm(self, *args: Any) -> Any:
-        if not self.compiling:
-            return None
-        # Inductor cannot compile oneDNN's LSTM, but it can the cell's own operations.
-        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
-            return torch.lstm(*args)
-
     def _view(self, x: Tensor, *shape: Any, **kwargs: Any) -> Tensor | None:
         if not self._relaid or x.is_contiguous():
             return None
@@ -152,7 +144,7 @@ class Kernels(TorchFunctionMode):
         return self._view(x, other.shape)
 
     def _gru(self, x: Tensor, first: Tensor, weights: Any, has_biases: Any, *options: Any) -> Any:
-        if x.ndim != 3 or has_biases is not True or not _are_plain(x, first, *weights) or self.compiling:
+        if x.ndim != 3 or has_biases is not True or not _are_plain(x, first, *weights):
             return None
         _, rate, training, bidirectional, batch_first = options
         if x.shape[int(batch_first)] < MIN_GRU_STEPS or not torch.is_grad_enabled():

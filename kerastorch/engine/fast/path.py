@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from kerastorch.engine.fast.deferred import DeferredMetrics
 from kerastorch.engine.fast.kernels import Kernels
@@ -24,7 +24,6 @@ class Path:
     """Layers the tuned paths over the plain step. Each steps aside when it cannot be sure of the same result."""
 
     def __init__(self, phase: "Phase") -> None:
-        self.compiling = False  # whether a recording for the compiler is being made
         self._phase = phase
         self._traced: TracedStep | None = None
         self._example: Batch = (None, None, None)
@@ -76,6 +75,9 @@ class Path:
         self._no_compiling = _first(
             {
                 "jit_compile=False": not runtime.jit_compile,
+                "PyTorch's recurrent kernels are quicker than Inductor's code": any(
+                    isinstance(layer, nn.RNNBase) for layer in runtime.module.modules()
+                ),
                 "on a GPU it needs jit_compile=True": not on_cpu and runtime.jit_compile == "auto",
             }
         )
@@ -117,15 +119,15 @@ class Path:
             shape: Any = args[0].shape
         else:
             shape = tuple(getattr(leaf, "shape", None) for leaf in (*args, *kwargs.values()))
-        if shape in self._idle and not self.compiling:
+        if shape in self._idle:
             return module(*args, **kwargs)
         if self._stale:
             self._check_kernels()
         if self._kernels is None or self._hooked:
             return module(*args, **kwargs)
-        swaps, self._kernels.compiling = self._kernels.swaps, self.compiling
+        swaps = self._kernels.swaps
         outputs = self._kernels.call(module, args, kwargs)
-        if self._kernels.swaps == swaps and not self.compiling and len(self._idle) < 4096:
+        if self._kernels.swaps == swaps and len(self._idle) < 4096:
             self._idle.add(shape)
         return outputs
 

@@ -81,14 +81,20 @@ class Program:
         def step(*leaves: Tensor) -> list[Tensor]:
             return self._run_eagerly(phase, unflatten(leaves, layout))
 
-        with _rehearsal(changed), _replaced(phase.path, compiling=compiles):
+        with _rehearsal(changed):
             recording = record(step, [tensor.clone() for tensor in inputs])
             self.kernels = phase.path.kernels_used
+            self._one_thread = recording.is_small
             if compiles:
-                self._run = build_compiled(recording, inputs, runtime.cache.setdefault("graphs", {}))
+                self._run = self._threaded(build_compiled, recording, inputs, runtime.cache.setdefault("graphs", {}))
                 return
         self._run = build_replay(recording, phase.purpose is Purpose.FIT)
-        _require_same_bits(step, self._run, inputs, changed)
+        # Since a replay gives the very bits of the eager step, a run may change between the two at any step.
+        expected = _rehearse(step, inputs, changed)
+        while not _same_bits(expected, self._threaded(_rehearse, self._run, inputs, changed)):
+            if not self._one_thread:
+                raise Impure("a replay of its operations does not give the same bits")
+            self._one_thread = False
 
     def is_valid(self, phase: "Phase") -> bool:
         """Whether a new recording would be the same, on the same tensors."""
@@ -96,6 +102,19 @@ class Program:
         return same_sums and self.watch.unchanged()
 
     def __call__(self, phase: "Phase", batch: "Batch", tensors: list[Tensor]) -> tuple[Any, Any]:
+        return self._threaded(self._step, phase, batch, tensors)
+
+    def _threaded(self, function: Callable[..., Any], *args: Any) -> Any:
+        threads = torch.get_num_threads()
+        if not self._one_thread or threads == 1:
+            return function(*args)
+        torch.set_num_threads(1)
+        try:
+            return function(*args)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _step(self, phase: "Phase", batch: "Batch", tensors: list[Tensor]) -> tuple[Any, Any]:
         runtime = phase.runtime
         for parameter, _ in self._gradients:
             parameter.grad = None
@@ -146,14 +165,13 @@ def _measures(phase: "Phase", compiles: bool) -> bool:
     return compiles and all(metric.additive for metric in phase.runtime.objective.metrics)
 
 
-def _require_same_bits(step: Function, replay: Function, inputs: Sequence[Tensor], changed: Sequence[Tensor]) -> None:
-    """Since a replay gives the very bits of the eager step, a run may change between the two at any step."""
-    results = []
-    for function in (step, replay):
-        with _rehearsal(changed):
-            results.append([*function(*(t.clone() for t in inputs)), *(t.clone() for t in changed)])
-    if not all(a.stride() == b.stride() and torch.equal(a, b) for a, b in zip(*results, strict=True)):
-        raise Impure("a replay of its operations does not give the same bits")
+def _rehearse(function: Function, inputs: Sequence[Tensor], changed: Sequence[Tensor]) -> list[Tensor]:
+    with _rehearsal(changed):
+        return [*function(*(tensor.clone() for tensor in inputs)), *(tensor.clone() for tensor in changed)]
+
+
+def _same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return all(a.stride() == b.stride() and torch.equal(a, b) for a, b in zip(first, second, strict=True))
 
 
 @contextmanager

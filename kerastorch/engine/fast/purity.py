@@ -8,6 +8,7 @@ not understand, it refuses.
 import dis
 import enum
 import functools
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Mapping
@@ -123,6 +124,12 @@ class Watch:
         self._follow_names()
         if self._mutates and self._mutable:
             raise Impure(f"it may change a {type(self._mutable[0]).__name__} that outlives the call")
+        # Live views, so that a check is a few calls that run in C.
+        whole = {id(container) for container in self._whole}
+        self._lookups = [entry for entry in self._entries.values() if id(entry[0]) not in whole]
+        self._arrays = [array for array in self._mutable if isinstance(array, np.ndarray)]
+        self._views = [each.values() if isinstance(each, dict) else each for each in self._whole]
+        self._views += [each for each in self._mutable if not isinstance(each, np.ndarray)]
         self._state = self._observe()
         self._tensor_state = self._observe_tensors()
 
@@ -136,15 +143,11 @@ class Watch:
     def hooks(self) -> list[Any]:
         """The hooks that a call would run now. They come and go, so they are not part of the watched state."""
         found = [hook for hooks in filter(None, self._hooks) for hook in hooks.values()]
-        return found + [hook for tensor in self._tensors for hook in tensor_hooks(tensor)]
+        return found + tensor_hooks(self._tensors)
 
     def _observe(self) -> list[Any]:
-        state = [namespace.get(name) for namespace, name in self._entries.values()]
-        for container in self._whole:
-            state += container.values() if isinstance(container, Mapping) else container
-        for container in self._mutable:
-            state += [container.tobytes()] if isinstance(container, np.ndarray) else container
-        return state
+        named = [namespace.get(name) for namespace, name in self._lookups]
+        return [*itertools.chain.from_iterable(self._views), *named, *map(np.ndarray.tobytes, self._arrays)]
 
     def _observe_tensors(self) -> list[Any]:
         return [(t.requires_grad, t.data_ptr(), t.shape, t.stride(), t.dtype) for t in self._tensors]

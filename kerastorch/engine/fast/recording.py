@@ -25,6 +25,7 @@ class Recording(NamedTuple):
 
     graph: fx.Graph
     state: list[Tensor]
+    is_small: bool  # whether no operation is worth waking a second thread for
 
 
 def record(step: Function, inputs: Sequence[Tensor]) -> Recording:
@@ -33,7 +34,7 @@ def record(step: Function, inputs: Sequence[Tensor]) -> Recording:
     with recorder, _RefuseReads():
         outputs = step(*inputs)
     recorder.graph.output([recorder.node_of(output) for output in outputs])
-    return Recording(recorder.graph, [tensor.detach() for tensor in recorder.state])
+    return Recording(recorder.graph, [tensor.detach() for tensor in recorder.state], recorder.is_small)
 
 
 class _RefuseReads(TorchFunctionMode):
@@ -50,6 +51,7 @@ class _Recorder(DispatchMode):
         super().__init__()
         self.graph = fx.Graph()
         self.state: list[Tensor] = []
+        self.is_small = True
         self._nodes = WeakIdKeyDictionary()
         self._passing: weakref.WeakSet[Any] = weakref.WeakSet(tensor.untyped_storage() for tensor in inputs)
         self._inputs = [self._name(tensor, self.graph.placeholder(f"input_{i}")) for i, tensor in enumerate(inputs)]
@@ -70,7 +72,11 @@ class _Recorder(DispatchMode):
                 raise Impure("it makes a sparse tensor")
             if isinstance(leaf, Tensor) and not any(leaf.untyped_storage() is storage for storage in given):
                 self._passing.add(leaf.untyped_storage())
-        self._name(result, named[0][0] if func is aten.detach.default else self.graph.call_function(func, *named))
+        node = named[0][0] if func is aten.detach.default else self.graph.call_function(func, *named)
+        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        node.meta.setdefault("results", [(tuple(leaf.shape), leaf.stride(), leaf.dtype) for leaf in results])
+        self.is_small = self.is_small and _is_small(func, args, results)
+        self._name(result, node)
         return result
 
     def node_of(self, tensor: Tensor) -> fx.Node:
@@ -91,6 +97,13 @@ class _Recorder(DispatchMode):
                 if item is not None:
                     self._name(item, self.graph.call_function(operator.getitem, (node, index)))
         return node
+
+
+def _is_small(func: Any, args: Sequence[Any], results: Sequence[Tensor]) -> bool:
+    if func in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+        return results[0].numel() * args[-1].shape[-2] <= 1 << 20
+    heavy = any(word in func.__name__ for word in ("conv", "rnn", "attention", "linear"))
+    return not heavy and all(result.numel() <= 1 << 15 and result.is_cpu for result in results)
 
 
 def _depends_on_values(func: Any, args: Sequence[Any]) -> bool:

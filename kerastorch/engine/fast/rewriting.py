@@ -45,7 +45,7 @@ def pool_before_relu(graph: fx.Graph) -> None:
 
 
 def drop_idle_views(graph: fx.Graph) -> None:
-    """Autograd transposes each weight's gradient twice, and views each bias's as the shape that it has."""
+    """Autograd transposes each weight's gradient twice, and reshapes each bias's."""
     for node in reversed(graph.nodes):
         if node.target in _VIEWS or node.target is operator.getitem:
             source = node.args[0]
@@ -54,6 +54,10 @@ def drop_idle_views(graph: fx.Graph) -> None:
             elif node.target is source.target is aten.t.default:
                 _replace(node, source.args[0])
             elif node.target is aten.view.default and node.meta["layout"] == source.meta.get("layout"):
+                _replace(node, source)
+            elif node.target is aten.view.default and source.target is aten.sum.dim_IntList and _drops_ones(node):
+                source.args = source.args[:2]
+                source.meta.update(node.meta)
                 _replace(node, source)
 
 
@@ -69,6 +73,13 @@ def reuse_memory(graph: fx.Graph) -> None:
 
 
 _VIEWS = (aten.t.default, aten.view.default, aten.transpose.int, aten.permute.default, aten.unsqueeze.default)
+
+
+def _drops_ones(view: Any) -> bool:
+    """Whether a view only removes the first axis, which the sum before it was told to keep."""
+    total = view.args[0]
+    kept_first = len(total.users) == 1 and list(total.args[1:]) == [[0], True]
+    return kept_first and view.meta["layout"][0] == total.meta["layout"][0][1:]
 
 
 def _is_private(node: Any, user: fx.Node) -> bool:
