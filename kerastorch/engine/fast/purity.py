@@ -102,6 +102,8 @@ def _is_trusted(value: Any) -> bool:
         raise Impure(f"it uses {home}")
     if home.startswith(("kerastorch.model", "kerastorch.engine", "kerastorch.optimizers", "kerastorch.callbacks")):
         raise Impure("it reads the state of the run")
+    if home in ("kerastorch.porting.module", "kerastorch.layers.recurrent"):  # Their lists live for one call.
+        return True
     return home.startswith(("kerastorch.losses", "kerastorch.metrics", "kerastorch.regularizers", "kerastorch.utils"))
 
 
@@ -260,6 +262,7 @@ class Watch:
             self._whole.append(attributes[name])
             for item in attributes[name].values():
                 self._visit(item)
+        self._visit(attributes.get("_called_functions"))  # A ported model lists those of its program.
         # A stock layer calls what it was given, such as a transformer's activation.
         self._visit(tuple(item for item in attributes.values() if callable(item)))
 
