@@ -1,0 +1,52 @@
+"""Writes api.md from the public names' signatures and docstrings."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import kerastorch as kt
+
+PAGE = Path(__file__).with_name("api.md")
+PACKAGES = ["callbacks", "losses", "metrics", "optimizers", "optimizers.schedules", "regularizers", "utils", "wrappers"]
+FOR_THE_ENGINE = {"BoundLoss", "OutputInfo", "combine_infos", "describe_output", "source_of"}
+WITH_MEMBERS = {"Model", "Callback", "History", "Loss", "Metric", "Optimizer"}
+
+
+def signature(member: Any) -> str:
+    parameters = [p for p in inspect.signature(member).parameters.values() if p.name not in ("self", "cls")]
+    if inspect.isclass(member):
+        parameters = list(inspect.signature(member.__init__).parameters.values())[1:]
+    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+
+
+def entry(name: str, member: Any, level: int) -> Iterator[str]:
+    text, marker, example = (inspect.getdoc(member) or "").partition(">>>")
+    yield f"{'#' * level} {name}"
+    if callable(member):
+        yield f"`{name.rpartition('.')[2]}{signature(member)}`"
+    if text.strip():
+        yield text.strip()
+    if example:
+        yield f"```pycon\n{marker}{example}\n```"
+    if name in WITH_MEMBERS:
+        for own, value in inspect.getmembers(member, lambda v: inspect.isfunction(v) or isinstance(v, property)):
+            if not own.startswith("_") and value.__doc__:
+                yield from entry(f"{name}.{own}", value, level + 1)
+
+
+def page() -> str:
+    parts = ["# API reference", "Generated from the docstrings by `make docs`. The examples import `kerastorch as kt`."]
+    for path in ["", *PACKAGES]:
+        package: Any = kt
+        for part in filter(None, path.split(".")):
+            package = getattr(package, part)
+        parts.append(f"## {package.__name__}")
+        for name in sorted(package.__all__):
+            if callable(member := getattr(package, name)) and name not in FOR_THE_ENGINE:
+                parts += entry(name, member, 3)
+    return "\n\n".join(parts) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
