@@ -55,7 +55,8 @@ def _describe_our_file(path: Path) -> Iterator[str | tuple[Any, ...]]:
             yield name, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), f"{tensor.numel():,}"
         yield f"Values: {sum(tensor.numel() for tensor in set(tensors.values())):,}"
         for key, optimizer in state.get("optimizers", {}).items():
-            yield f"Optimizer{f' {key!r}' if key else ''}: {optimizer['kind']}, after {optimizer['iterations']:,} updates"
+            label = f"Optimizer {key!r}" if key else "Optimizer"
+            yield f"{label}: {optimizer['kind']}, after {optimizer['iterations']:,} updates"
 
 
 def _layout(lines: list[str | tuple[Any, ...]]) -> str:

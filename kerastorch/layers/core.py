@@ -56,5 +56,6 @@ def masked_mean(x: Tensor, mask: Tensor, dim: int, keepdim: bool = False) -> Ten
 
 def with_mask(output: Tensor, mask: Tensor) -> Tensor:
     """Note on an output which of its steps count, so that a loss can leave out the padding."""
+    output = output.to(torch.promote_types(output.dtype, torch.float32))  # A later cast would lose the note.
     output.keras_mask = mask  # type: ignore[attr-defined]
     return output

@@ -15,7 +15,7 @@ from kerastorch.porting.weights import Weight
 MAX_NESTING = 32
 MAX_LAYERS = 50_000
 
-_KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow")
+KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow")
 _FUNCTIONAL = ("Functional", "Model")
 
 
@@ -62,7 +62,7 @@ class Layer:
 
     @property
     def from_keras(self) -> bool:
-        return not self.package or self.package.partition(".")[0] in _KERAS_PACKAGES
+        return not self.package or self.package.partition(".")[0] in KERAS_PACKAGES
 
     def children(self) -> list["Layer"]:
         return list((self.graph.layers if self.graph else self.inner).values())
@@ -108,9 +108,7 @@ def decode(value: Any) -> Any:
         case "__keras_tensor__":
             return _ref(config["keras_history"])
         case "__tuple__":
-            return tuple(
-                decode(value["items"] if "items" in value else config["value"] if "value" in config else config)
-            )
+            return tuple(decode(value.get("items", config["value"] if isinstance(config, dict) else config)))
         case "TensorShape":
             return decode(value["items"])
         case "__numpy__" | "__tensor__":
@@ -127,6 +125,7 @@ def decode(value: Any) -> Any:
 class _Reader:
     def __init__(self) -> None:
         self.shared: dict[Any, Layer] = {}
+        self.unmarked: dict[tuple[str, str], list[Layer]] = {}
         self.count = 0
 
     def layer(self, entry: Mapping[str, Any], depth: int) -> Layer:
@@ -140,6 +139,11 @@ class _Reader:
         config = {"layers": config} if isinstance(config, list) else config  # A Sequential before Keras 2.2.3.
         name = str(entry.get("name") or config.get("name") or kind.lower())
         settings = {key: value for key, value in config.items() if key not in ("layers", "layer", "backward_layer")}
+        # Keras 3 may leave the mark off a shared layer's first entry, if that lies in a nested model.
+        if identity is not None and "module" in entry and (earlier := self.unmarked.pop((kind, name), None)):
+            if len(earlier) > 1:
+                raise ValueError(f"it shares a layer named {name!r} between models, but has several of that name.")
+            return self.shared.setdefault(identity, earlier[0])
         layer = Layer(
             kind, name, Options(decode(settings)), entry.get("module") or "", entry.get("registered_name") or kind
         )
@@ -153,6 +157,8 @@ class _Reader:
             layer.inner = self.directions(config, name, depth + 1)
         if identity is not None:
             self.shared[identity] = layer
+        elif kind != "InputLayer":
+            self.unmarked.setdefault((kind, name), []).append(layer)
         return layer
 
     def directions(self, config: Mapping[str, Any], name: str, depth: int) -> dict[str, Layer]:
@@ -178,6 +184,11 @@ class _Reader:
         calls = [Call(key, index, *_arguments(node)) for key, index, node in nodes if node]
         inputs, outputs = _refs(decode(config["input_layers"])), _refs(decode(config["output_layers"]))
         if any(isinstance(node, dict) and "args" in node for _, _, node in nodes):
+            for layer in layers.values():  # Its .h5 files tell an operation from a layer only by the settings.
+                if not (
+                    layer.package or layer.graph or layer.kind == "InputLayer" or "trainable" in layer.options.values
+                ):
+                    layer.package = "keras.ops"
             # Keras 3 counts a nested Functional's calls from 1 in the outputs, and from 0 elsewhere.
             outputs = tree_map(
                 lambda ref: replace(ref, call=ref.call - (layers[ref.key].kind in _FUNCTIONAL and ref.call > 0)),

@@ -53,7 +53,10 @@ def _by_layer(model: Layer, stored: dict[str, Named]) -> Arrays:
     by_name = all(layer.name in groups for layer in layers)
     arrays: Arrays = {}
     for layer, name in zip(layers, groups, strict=True):
-        arrays |= _within(layer, groups[layer.name if by_name else name])
+        found = _within(layer, groups[layer.name if by_name else name])
+        if not all(np.array_equal(found[weight], arrays[weight]) for weight in found.keys() & arrays.keys()):
+            raise ValueError(f"{layer.name!r} shares weights with another layer, but they differ in the file.")
+        arrays |= found
     stored_names = {id(array): name for named in groups.values() for name, array in named}
     for weight, array in arrays.items():
         weight.stored_name = stored_names[id(array)]

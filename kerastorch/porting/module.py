@@ -84,6 +84,9 @@ class NestedModel(nn.Module):
     def __init__(self, block: Block, built: dict[Any, nn.Module]) -> None:
         super().__init__()
         self._runners = {name: _Runner(routine) for name, routine in block.routines.items()}
+        # For the engine, which traces a module only if it has read all that the module calls.
+        steps = [step for routine in block.routines.values() for step in routine.steps]
+        self._called_functions = tuple({x for step in steps for x in (step.function, *step.args) if callable(x)})
         for name, member in block.members.items():
             if isinstance(member, Constant):
                 self.register_buffer(name, member.value.clone(), persistent=member.persistent)

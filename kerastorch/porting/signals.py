@@ -13,24 +13,9 @@ Shape = tuple[int | None, ...]
 # A size that is not known is tried at two values. Results that differ are not known either.
 SYMBOLIC_SIZES = (5040, 10080)
 
-_DTYPES = {
-    name: getattr(torch, name)
-    for name in [
-        "bool",
-        "uint8",
-        "int8",
-        "int16",
-        "int32",
-        "int64",
-        "bfloat16",
-        "float16",
-        "float32",
-        "float64",
-        "half",
-        "float",
-        "double",
-    ]
-} | {"uint16": torch.int32, "uint32": torch.int64, "int": torch.int32}
+_INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64", "int")
+_FLOATS = ("bfloat16", "float16", "float32", "float64", "half", "float", "double")
+_DTYPES = {name: getattr(torch, name) for name in _INTEGERS + _FLOATS} | {"uint16": torch.int32, "uint32": torch.int64}
 
 
 @dataclass(eq=False)

@@ -7,19 +7,38 @@ from types import ModuleType
 from typing import Any
 
 from kerastorch import losses, metrics, optimizers
+from kerastorch._torch import tree_leaves
 from kerastorch.optimizers import schedules
-from kerastorch.porting.architecture import decode
+from kerastorch.porting.architecture import KERAS_PACKAGES, decode
 from kerastorch.porting.options import Release, class_and_options
 from kerastorch.porting.translation import Translation
 
 # These choose how TensorFlow runs, or say nothing.
 _RUNTIME_SETTINGS = ("dtype", "jit_compile", "is_legacy_optimizer")
+# Names that are built in today. In a Keras 2 file they stand for its author's own functions.
+_NOT_IN_KERAS_2 = {
+    "dice",
+    "tversky",
+    "circle",
+    "ctc",
+    "precision",
+    "recall",
+    "auc",
+    "f1_score",
+    "fbeta_score",
+    "r2_score",
+}
+_NOT_IN_KERAS_2 |= {"rmse", "root_mean_squared_error"}
 _OLD_SETTINGS = {"decay", "schedule_decay"}
 
 
 def compile_arguments(config: Any, translation: Translation, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `Model.compile`, from an archive's compile_config or an .h5 file's training_config."""
     config, names = decode(config), translation.output_names
+    if not translation.release.since(3):
+        for item in tree_leaves([config.get(key) for key in ("loss", "metrics", "weighted_metrics")], _is_object):
+            if (name := class_and_options(_unwrapped(item))[0]) in _NOT_IN_KERAS_2 and name not in custom_objects:
+                raise _unknown("function", name)
     arguments = {
         "optimizer": _optimizer(described_optimizer(config), translation.release, custom_objects),
         "loss": _each(config.get("loss"), lambda item: _loss(item, custom_objects)),
@@ -48,10 +67,14 @@ def described_optimizer(config: Any) -> Any:
     )
 
 
+def _is_object(value: Any) -> bool:
+    return isinstance(value, Mapping) and "class_name" in value
+
+
 def _each(structure: Any, convert: Any) -> Any:
     if isinstance(structure, list | tuple):
         return [_each(item, convert) for item in structure]
-    if isinstance(structure, Mapping) and "class_name" not in structure:
+    if isinstance(structure, Mapping) and not _is_object(structure):
         return {key: _each(item, convert) for key, item in structure.items()}
     return None if structure is None else convert(structure)
 
@@ -63,7 +86,7 @@ def _build(what: str, described: Any, package: ModuleType, custom_objects: Mappi
     found = custom_objects.get(kind)
     if found is None:
         home = described.get("module") if isinstance(described, Mapping) else None
-        if home and home != "builtins" and not home.startswith(("keras", "tf_keras", "tensorflow")):
+        if home and home.partition(".")[0] not in KERAS_PACKAGES:
             raise _unknown(what, kind)
         if kind not in package.__all__ or not isinstance(getattr(package, kind), type):
             return kind

@@ -42,7 +42,7 @@ class Translation:
 
 
 class LayerError(ValueError):
-    """A layer cannot be ported. The message names it."""
+    """A layer cannot be ported. The message names it, so the models around it add nothing."""
 
 
 def translate(config: Mapping[str, Any], release: Release, custom_objects: Mapping[str, Any]) -> Translation:
@@ -57,7 +57,10 @@ def translate(config: Mapping[str, Any], release: Release, custom_objects: Mappi
     translator.layer, translator.frozen = model, not model.options.get("trainable", True)
     inputs = _read_inputs(graph, dtype)
     signals = [translator.parameter(item.keys[0], item.shape, item.dtype) for item in inputs]
-    outputs = translator.run(graph, signals)
+    try:
+        outputs = translator.run(graph, signals)
+    except LayerError as error:
+        raise ValueError(str(error)) from error.__cause__
     results = [translator.result(signal) for signal in outputs]
     if isinstance(graph.outputs, dict) and all(isinstance(ref, Ref) for ref in graph.outputs.values()):
         by_key = dict(zip(sorted(graph.outputs), results, strict=True))
@@ -143,7 +146,8 @@ class Translator(Builder):
             outputs = rule.write(self, layer.options, *args, **kwargs)
             layer.options.check_all_read()
             if rule.mask != "own":
-                mask = flatten(args)[0].mask if rule.mask == "keep" else None
+                keeps = rule.mask == "keep" or (rule.mask == "keep since 3" and self.release.since(3))
+                mask = flatten(args)[0].mask if keeps else None
                 outputs = tree_map(lambda x: replace(x, mask=mask) if isinstance(x, Signal) else x, outputs)
         outputs = penalties.penalize_activity(self, outputs)
         layer.output_shapes = [output.keras_shape for output in flatten(outputs) if isinstance(output, Signal)]

@@ -123,3 +123,17 @@ def sequential_json(shape, *layers, version="2.2.4", backend="tensorflow"):
     ]
     entries[0]["config"]["batch_input_shape"] = [None, *shape]
     return json.dumps({"class_name": "Sequential", "config": entries, "keras_version": version, "backend": backend})
+
+
+def branches(shape, *layers, before=None, dtype="float32"):
+    """One model that has each of the layers, or lists of layers, as an output."""
+    with quiet():
+        x = start = keras.Input(shape, dtype=dtype)
+        start = before(x) if before else x
+        outputs = []
+        for branch in layers:
+            y = start
+            for layer in branch if isinstance(branch, list) else [branch]:
+                y = layer(y)
+            outputs += keras.tree.flatten(y)
+        return keras.Model(x, outputs)

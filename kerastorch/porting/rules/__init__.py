@@ -1,4 +1,4 @@
-"""One rule for each kind of Keras layer. A rule writes the layer with a Builder, for the module and the source alike."""
+"""One rule for each kind of Keras layer. It writes the layer with a Builder, for module and source alike."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -54,7 +54,7 @@ def check_known(model: Layer, custom_objects: Mapping[str, Any]) -> None:
         else:
             examples[layer.kind] = "<a torch.nn.Module, or its class>"
     raise ValueError(
-        f"{len(missing)} of its layers are Lambda or custom layers, or have no PyTorch counterpart here. Code in a file "
+        f"{len(missing)} of its layers are Lambda or custom layers, or have no counterpart here. Code in a file "
         "is never run.\n" + "\n".join(listed) + "\nGive load_model a PyTorch replacement for each, by layer name or "
         f"class name:\n  custom_objects={{{', '.join(f'{key!r}: {value}' for key, value in examples.items())}}}\n"
         "A replacement takes and returns tensors as the Keras layer does, with channels last."

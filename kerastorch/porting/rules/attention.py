@@ -32,10 +32,9 @@ def multi_head_attention(
     o.skip("query_shape", "key_shape", "value_shape")
     grouped, inputs = b.layer.kind != "MultiHeadAttention", [query, key or value, value]
     given = zip(inputs, (query_mask, key_mask, value_mask), strict=True)
-    implied = [b.as_mask(mask) or x.mask for x, mask in given]
+    implied = [b.as_mask(mask) or x.mask if b.release.since(2, 10) else None for x, mask in given]
     masks = [b.call("unsqueeze", mask, dim) for mask, dim in zip(implied, (-1, -2, -2), strict=True) if mask]
     masks = masks[:2] if implied[1] and implied[1] is implied[2] and implied[0] else masks
-    masks = masks if b.release.since(2, 10) else []
     masks += [] if attention_mask is None else [b.as_mask(attention_mask).variable]  # type: ignore[union-attr]
     query, key, value = b.plain(inputs)
     if b.release.since(3, 8) and not grouped:  # It takes the masks off its inputs, for later layers too.

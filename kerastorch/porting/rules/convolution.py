@@ -104,9 +104,8 @@ def transposed(b: Builder, o: Options, x: Signal) -> Signal:
     sizes, crops = [], []
     for size, width, step, gap, extra in zip(x.shape[2:], kernel, stride, dilation, given * rank, strict=False):
         window = (width - 1) * gap + 1
-        if extra is None:
-            last = step if same else max(window, step)  # How many outputs the last input accounts for.
-        else:
+        last = step if same else max(window, step)  # How many outputs the last input accounts for.
+        if extra is not None:
             last = (window % 2 if same else window) + int(extra)
         before = max(window - last, 0) // 2
         crops.append((before, window - last - before))
@@ -169,7 +168,7 @@ def global_pooling(b: Builder, o: Options, x: Signal) -> Signal:
     keepdim = {"keepdim": True} if keep else {}
     if "Max" in b.layer.kind:
         return b.make(shape, "amax", x, dims, **keepdim)
-    if x.mask and x.rank == 3:
+    if x.mask and x.rank == 3 and b.release.since(2, 2, 3):
         return b.make(shape, layers.masked_mean, x, b.call("unsqueeze", x.mask, channels), dims[0], **keepdim)
     return b.make(shape, "mean", x, dims, **keepdim)
 

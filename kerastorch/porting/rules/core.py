@@ -97,10 +97,15 @@ def gaussian_noise(b: Builder, o: Options, x: Signal) -> Signal:
     return b.same(b.module(layers.GaussianNoise, o.number("stddev")), x)
 
 
+def mask_after_steps(b: Builder, x: Signal) -> Signal | None:
+    """In Keras 3.16 recurrent layers and TimeDistributed stopped passing the mask on."""
+    return None if b.release.since(3, 16) else x.mask
+
+
 @rule("TimeDistributed", mask="own", floats=False)
 def time_distributed(b: Builder, o: Options, x: Signal) -> Signal:
     inner, x = b.layer.inner["layer"], b.plain(x)
-    mask = None if b.release.since(3, 16) else x.mask
+    mask = mask_after_steps(b, x)
     if inner.kind == "Dense":
         return replace(b.apply(inner, x), mask=mask)
 

@@ -45,7 +45,7 @@ def key_for(layer: Layer, custom_objects: Mapping[str, Any]) -> str | None:
     return next((key for key in keys if key in custom_objects), None)
 
 
-def write(b: Builder, o: Options, *args: Any, **kwargs: Any) -> Any:
+def write(b: Builder, o: Options, /, *args: Any, **kwargs: Any) -> Any:
     o.skip(*o.values)
     args, kwargs = b.plain((args, kwargs))
     first_call = b.layer not in b.replacements

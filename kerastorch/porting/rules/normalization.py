@@ -81,7 +81,7 @@ def unit_normalization(b: Builder, o: Options, x: Signal) -> Signal:
     return b.same(layers.l2_normalize, x, dims, 1e-24 if b.release.since(3) else 1e-12)
 
 
-@rule("Normalization", mask="keep", needs="axis")
+@rule("Normalization", mask="keep since 3", needs="axis")
 def normalization(b: Builder, o: Options, x: Signal) -> Signal:
     x, invert = b.plain(x), bool(o.get("invert"))
     axes = sorted(range(x.rank)[axis] for axis in as_tuple(o.get("axis", ())))
@@ -105,7 +105,7 @@ def normalization(b: Builder, o: Options, x: Signal) -> Signal:
     return b.combine(operator.truediv, b.combine(operator.sub, x, mean_signal), std)
 
 
-@rule("Rescaling", mask="keep", needs="scale")
+@rule("Rescaling", mask="keep since 3", needs="scale")
 def rescaling(b: Builder, o: Options, x: Signal) -> Signal:
     for function, key, neutral in ((operator.mul, "scale", 1), (operator.add, "offset", 0)):
         values = np.array(o.get(key, neutral), dtype=float)

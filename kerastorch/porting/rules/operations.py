@@ -16,7 +16,7 @@ from kerastorch import layers
 from kerastorch.porting.architecture import Layer, flatten
 from kerastorch.porting.builder import Builder
 from kerastorch.porting.options import Options, as_tuple, unsupported
-from kerastorch.porting.rules import activations, merging
+from kerastorch.porting.rules import activations, images, merging
 from kerastorch.porting.rules.registry import Rule
 from kerastorch.porting.rules.tensorflow_nodes import read_node
 from kerastorch.porting.signals import Signal, read_dtype
@@ -61,13 +61,15 @@ def find(layer: Layer) -> Rule | None:
     return Rule(_write, floats=False) if _key(name_of(layer)) in OPERATIONS else None
 
 
-def _write(b: Builder, o: Options, *args: Any, **kwargs: Any) -> Any:
+def _write(b: Builder, o: Options, /, *args: Any, **kwargs: Any) -> Any:
     o.skip(*o.values)  # Each is passed on, and an operation refuses those that it does not know.
     if b.layer.kind == "TensorFlowOpLayer":
         args, kwargs = read_node(o["node_def"], o.get("constants", {}), flatten(args))
     elif b.layer.kind not in _WRAPPERS:
         own_dtype = _key(b.layer.kind) in ("cast", "zeroslike", "oneslike", "onehot", "converttotensor")
         kwargs = {key: value for key, value in o.values.items() if key != "dtype" or own_dtype} | kwargs
+        if kwargs.get("axis", 0) is None and b.layer.kind in ("Softmax", "LogSoftmax", "Concatenate"):
+            raise unsupported("axis", None)
     kwargs = {_ARGUMENTS.get(key, key): value for key, value in kwargs.items() if value is not None and key != "name"}
     return OPERATIONS[_key(name_of(b.layer))](b, *args, **kwargs)
 
@@ -108,20 +110,15 @@ def _binary(function: Any, dtype: Any, b: Builder, x: Any, y: Any) -> Any:
 
 
 _ON_NUMBERS = (operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod)
+_POWERS = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "square", "reciprocal")
+_OTHER_FUNCTIONS = ("sign", "floor", "ceil", "sin", "cos", "tan", "sinh", "cosh", "erf", "logical_not")
 _UNARY: dict[str, Any] = {
     **activations.ELEMENTWISE,
-    **{
-        name: getattr(torch, name)
-        for name in ["exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "rsqrt", "square", "sign", "floor"]
-    },
-    **{
-        name: getattr(torch, name)
-        for name in ["ceil", "sin", "cos", "tan", "sinh", "cosh", "erf", "reciprocal", "logical_not"]
-    },
+    **{name: getattr(torch, name) for name in _POWERS + _OTHER_FUNCTIONS},
     **{"abs absolute": torch.abs, "neg negative": operator.neg, "stop_gradient": "detach", "atan arctan": torch.atan},
 }
 _ARITHMETIC = {
-    "add bias_add": operator.add,
+    "add": operator.add,
     "sub subtract": operator.sub,
     "mul multiply": operator.mul,
     "div divide truediv true_divide real_div": operator.truediv,
@@ -166,6 +163,13 @@ def elu(b: Builder, x: Signal, negative_slope: float = 1.0) -> Signal:
 @operation("gelu")
 def gelu(b: Builder, x: Signal, approximate: bool = False) -> Signal:
     return b.same(F.gelu, x, approximate="tanh" if approximate else "none")
+
+
+@operation("bias_add")
+def bias_add(b: Builder, x: Signal, bias: Any, data_format: str = "NHWC") -> Signal:
+    if not data_format.endswith("C"):
+        raise unsupported("data_format", data_format)
+    return b.combine(operator.add, x, bias)
 
 
 @operation("round")
@@ -414,6 +418,21 @@ def pad(b: Builder, x: Signal, pad_width: Any, constant_values: Any = 0, mode: s
     x = b.channels_first(x)
     sizes = [size and size + sum(pair) for size, pair in zip(x.shape[2:], pairs[1:-1], strict=True)]
     return b.make((*x.shape[:2], *sizes), F.pad, x, tuple(n for pair in pairs[-2:0:-1] for n in pair), "reflect")
+
+
+@operation("resize")
+def resize(b: Builder, x: Signal, size: Any, method: Any = None, **settings: Any) -> Signal:
+    height, width = _integers(size)
+    options = Options({"height": height, "width": width, "interpolation": method} | settings)
+    y = images.resizing(b, options, b.cast(x, b.dtype))
+    options.check_all_read()
+    return y
+
+
+@operation("depth_to_space")
+def depth_to_space(b: Builder, x: Signal, block_size: int) -> Signal:
+    x = b.infer("unflatten", x, -1, (int(block_size), int(block_size), -1))
+    return b.infer("flatten", b.infer("flatten", b.infer("transpose", x, 2, 3), 3, 4), 1, 2)
 
 
 @operation("one_hot")

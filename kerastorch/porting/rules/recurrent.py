@@ -13,6 +13,7 @@ from kerastorch.porting.architecture import flatten
 from kerastorch.porting.builder import Builder
 from kerastorch.porting.options import Options, class_and_options
 from kerastorch.porting.rules.activations import function_for
+from kerastorch.porting.rules.core import mask_after_steps
 from kerastorch.porting.rules.registry import rule
 from kerastorch.porting.signals import Signal
 from kerastorch.porting.weights import Weight
@@ -49,11 +50,12 @@ def recurrent(b: Builder, o: Options, x: Any, initial_state: Any = ()) -> list[S
     }
     weights = _weights(b, name, x.size(2), units, cudnn, two_biases)
     weights[2].forget_bias = bool(cell.get("unit_forget_bias"))
+    o.choice("num_constants", 0)
     cell.check_all_read()
     module = b.module(_CLASSES[name], x.size(2), units, weights=weights[: 2 + settings["bias"]], **settings)
     variable = b.call(module, x, *initial, **({"mask": x.mask} if x.mask else {}))
     state = Signal(None, (x.shape[0], units), x.dtype)
-    output = Signal(None, (*x.shape[:2], units), x.dtype, mask=x.mask) if sequences else state
+    output = Signal(None, (*x.shape[:2], units), x.dtype, mask=mask_after_steps(b, x)) if sequences else state
     variable.name = b.layer.name
     return b.unpack(variable, [output, *[state] * _CLASSES[name].state_count] if states else output)
 
@@ -91,6 +93,7 @@ def bidirectional(b: Builder, o: Options, x: Any, initial_state: Any = ()) -> li
     initial = flatten(initial_state) or initial
     mode = o.values.get("merge_mode", "concat") and o.choice("merge_mode", "concat", "sum", "ave", "mul")
     sequences = bool(b.layer.inner["forward_layer"].options.get("return_sequences"))
+    o.choice("num_constants", 0)
     results = []
     for number, layer in enumerate(b.layer.inner.values()):
         if not b.release.multi_backend:
@@ -107,7 +110,5 @@ def bidirectional(b: Builder, o: Options, x: Any, initial_state: Any = ()) -> li
         outputs = [b.combine(operator.truediv, merged, 2) if mode == "ave" else merged]
     else:
         outputs = [forward, backward]
-    if not b.release.since(3, 16):  # That release stopped passing the mask on.
-        outputs = [replace(output, mask=forward.mask) for output in outputs]
-    outputs += forward_states + backward_states
+    outputs = [replace(output, mask=forward.mask) for output in outputs] + forward_states + backward_states
     return outputs if len(outputs) > 1 else outputs[0]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
 Write = TypeVar("Write", bound=Callable[..., Any])
-Masking = Literal["drop", "keep", "own"]
+Masking = Literal["drop", "keep", "keep since 3", "own"]
 
 
 class Rule(NamedTuple):

@@ -26,8 +26,6 @@ def read_node(
             args = [args[1], int(node["attr"]["num_split"]["i"]), args[0]]
         case "StridedSlice":
             return (args[0], _slices(*args[1:], **attributes)), {}
-        case "BiasAdd" if attributes.get("data_format") == "NHWC":
-            attributes = {}
     kwargs = {_NAMES.get(key, key): value for key, value in attributes.items() if not key.startswith("_")}
     return tuple(args), {key: value for key, value in kwargs.items() if value or key not in ("Truncate", "batch_dims")}
 

@@ -1,0 +1,90 @@
+"""Lambda and custom layers are never run from a file, and are replaced through custom_objects."""
+
+import keras
+import pytest
+import torch
+from keras import layers as L
+from torch import nn
+
+import kerastorch as kt
+from tests.porting.harness import assert_close, example, quiet, randomize, sequential_json, stack
+
+
+class Attention(keras.Layer):
+    """Someone's own, under the name of one of Keras's."""
+
+    def __init__(self, units, **kwargs):
+        super().__init__(**kwargs)
+        self.units, self.mix, self.supports_masking = units, L.Dense(units), True
+
+    def build(self, shape):
+        self.gain = self.add_weight(shape=(self.units,))
+        self.mix.build(shape)
+
+    def call(self, x, mask=None):
+        return self.mix(x) * self.gain + mask[..., None]
+
+
+class TorchAttention(nn.Module):
+    supports_masking = True
+
+    def __init__(self, units):
+        super().__init__()
+        self.gain, self.mix = nn.Parameter(torch.zeros(units)), nn.LazyLinear(units)
+
+    def forward(self, x, mask):
+        return self.mix(x) * self.gain + mask[..., None]
+
+
+@pytest.fixture(scope="module")
+def model():
+    layers = [L.Embedding(5, 3, mask_zero=True), Attention(3, name="first"), Attention(3, name="second"), L.GRU(4)]
+    half = L.Lambda(lambda x, start: x[:, start:], (2,), arguments={"start": 2}, name="half")
+    model = stack((4,), *layers, keras.Sequential([half]), L.Dense(2, activation=cube), dtype="int32")
+    randomize(model)
+    return model
+
+
+def cube(x):
+    return x**3
+
+
+@pytest.mark.parametrize("suffix", [".keras", ".h5"])
+def test_replacements(model, suffix, tmp_path):
+    with quiet():
+        model.save(path := tmp_path / f"model{suffix}")
+    with pytest.raises(
+        ValueError, match=r"(?s)3 of its layers.*'first'.*'second'.*'half'.*custom_objects=\{'Attention'"
+    ):
+        kt.load_model(path)
+    replacements = {"Attention": TorchAttention, "half": lambda x, start: x[:, start:], "cube": cube}
+    ported, x = kt.load_model(path, replacements), example(model)
+    assert_close(ported.predict(x, verbose=0), model.predict_on_batch(x))
+    ported.save(tmp_path / "ours.h5")
+    assert_close(kt.load_model(tmp_path / "ours.h5", replacements).predict(x, verbose=0), model.predict_on_batch(x))
+
+
+def test_a_replacement_without_the_weights_is_refused(model):
+    with quiet(), pytest.raises(ValueError, match="no place for the file's weights at .*attention"):
+        kt.from_keras(model, {"Attention": nn.Identity(), "Lambda": lambda x: x[:, 2:], "cube": cube})
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "message"),
+    [
+        ("Dense", {"units": 2, "lora_rank": 4}, "'layer0'.*lora_rank=4 is not supported"),
+        ("Dense", {"units": 2, "activation": "os.system"}, "activation 'os.system' is not known"),
+        ("Dense", {"units": 2, "kernel_regularizer": {"class_name": "Mine"}}, "regularizer 'Mine' is not known"),
+        ("Dense", {"units": 2, "dtype": "int8_from_float32"}, "quantized"),
+        ("Dense", {"units": "__import__('os')"}, "units should be"),
+        ("Dense", {"units": 10**10}, "past the limit"),
+        ("BatchNormalization", {"renorm": True}, "renorm=True is not supported"),
+        ("LSTM", {"units": 2, "time_major": True}, "time_major=True is not supported"),
+        ("Conv1D", {"filters": 1, "kernel_size": 2, "padding": "full"}, "padding='full' is not supported"),
+        ("Conv1D", {"filters": 1, "kernel_size": 9}, "too small"),
+        ("TFOpLambda", {"function": "io.write_file"}, "'layer0' .'io.write_file'"),
+    ],
+)
+def test_what_cannot_be_reproduced_is_an_error(kind, config, message):
+    with pytest.raises(ValueError, match=message):
+        kt.model_from_json(sequential_json((4, 3), (kind, config)))
