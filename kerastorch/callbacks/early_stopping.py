@@ -28,6 +28,8 @@ class EarlyStopping(MonitorCallback):
     [0, 1, 2]
     """
 
+    best_weights: State | None
+    wait: int
     _saved = ("best", "best_epoch", "best_weights", "wait", "stopped_epoch")
 
     def __init__(
@@ -85,5 +87,5 @@ class EarlyStopping(MonitorCallback):
 
     def _reset(self) -> None:
         self.best = None
-        self.best_weights: State | None = None
+        self.best_weights = None
         self.wait = self.best_epoch = self.stopped_epoch = 0

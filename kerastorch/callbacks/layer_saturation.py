@@ -2,15 +2,18 @@
 
 import functools
 import math
+import sys
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from kerastorch._torch import uncompiled
 from kerastorch.analysis.saturation import FEATURE_MAPS, MEASURED_LAYERS, Moments, features, pick_rows
 from kerastorch.callbacks.callback import Callback
 from kerastorch.protocols import Logs, State
@@ -62,7 +65,7 @@ class LayerSaturation(Callback):
         self.downsample = optional_number("downsample", downsample)
         self.max_samples = optional_number("max_samples", max_samples, 2)
         self.device = None if device is None else torch.device(device)
-        self._hooks: dict[str, Any] = {}
+        self._hooks: ExitStack | None = None
         self._batch_rows: dict[str, list[Tensor]] = defaultdict(list)
         self._moments: dict[str, Moments] = defaultdict(Moments)
         self._sizes: dict[str, tuple[int, int]] = {}  # rows and width, in the latest batch
@@ -121,8 +124,10 @@ class LayerSaturation(Callback):
         self._moments.update({name: Moments(**each) for name, each in state["moments"].items()})
 
     def _find_layers(self) -> dict[str, nn.Module]:
-        modules = {name or type(layer).__name__: layer for name, layer in self.model.module.named_modules()}
-        found = {name: layer for name, layer in modules.items() if isinstance(layer, MEASURED_LAYERS)}
+        modules = {name or type(layer).__name__: layer for name, layer in uncompiled(self.model.module).named_modules()}
+        found: dict[str, nn.Module] = {
+            name: layer for name, layer in modules.items() if isinstance(layer, MEASURED_LAYERS)
+        }
         for name in set(self.layers or ()) - found.keys():
             raise unknown("linear, convolutional or recurrent layer", name, found)
         if not found:
@@ -142,8 +147,12 @@ class LayerSaturation(Callback):
         if measured == bool(self._hooks):
             return
         self._detach()
-        for name, layer in self._find_layers().items() if measured else ():
-            self._hooks[name] = layer.register_forward_hook(functools.partial(self._observe, name))
+        if measured:
+            self._hooks = ExitStack()
+            for name, layer in self._find_layers().items():
+                self._hooks.enter_context(layer.register_forward_hook(functools.partial(self._observe, name)))
+            if "torch._dynamo" in sys.modules:  # Code that torch.compile has made would not notice new hooks.
+                self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
         self.model.run.phase.refresh()
 
     def _observe(self, name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -176,5 +185,6 @@ class LayerSaturation(Callback):
 
     def _detach(self) -> None:
         self._batch_rows.clear()
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        if self._hooks:
+            self._hooks.close()
+            self._hooks = None

@@ -1,6 +1,7 @@
 """The progress bar."""
 
 import functools
+import math
 import sys
 from time import monotonic
 from typing import Any
@@ -11,7 +12,7 @@ from kerastorch.protocols import Logs
 
 REDRAW_SECONDS = 0.2
 PER_LAYER_KEYS = ("saturation/", "intrinsic_dim/")  # too many for a line
-BAR_OF_KNOWN_LENGTH = "{desc} {n_fmt}/{total_fmt} |{bar:20}| {elapsed}<{remaining}{postfix}"
+BAR_OF_KNOWN_LENGTH = "{desc} {n_fmt}/{total_fmt} |{bar:10}| {elapsed}<{remaining}{postfix}"
 BAR_OF_UNKNOWN_LENGTH = "{desc} {n_fmt}/? {elapsed}{postfix}"
 
 
@@ -139,7 +140,12 @@ class ProgbarLogger(Callback):
     def _redraw(self, done: int, logs: Logs | None) -> None:
         if self._bar is not None:
             self._bar.n = done
-            self._bar.set_postfix_str(", ".join(_describe(logs)))
+            self._bar.set_postfix_str("", refresh=False)
+            line, entries = str(self._bar), _describe(logs)
+            # Whole entries only: tqdm would cut the line in the middle of a number.
+            room = self._bar.ncols - len(line) if self._bar.ncols else math.inf
+            fitting = [entry for entry in entries if (room := room - len(entry) - 2) >= 0]
+            self._bar.set_postfix_str(", ".join(fitting))
         self.next_redraw = monotonic() + REDRAW_SECONDS
 
     def _end(self, logs: Logs | None, done: int | None) -> None:

@@ -24,7 +24,7 @@ from kerastorch.utils.errors import unknown
 def _batch_range(profile_batch: int | str | Sequence[int]) -> tuple[int, int]:
     if isinstance(profile_batch, str):
         profile_batch = [int(part) for part in profile_batch.split(",")]
-    ends = list(profile_batch) if isinstance(profile_batch, Sequence) else [profile_batch]
+    ends: list[Any] = list(profile_batch) if isinstance(profile_batch, Sequence) else [profile_batch]
     if len(ends) not in (1, 2) or not 0 <= ends[0] <= ends[-1]:
         raise ValueError(f"profile_batch must be a batch number or a (first, last) pair, but it is {profile_batch!r}.")
     return int(ends[0]), int(ends[-1])

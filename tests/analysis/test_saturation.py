@@ -140,6 +140,13 @@ def test_a_callbacks_own_predictions_are_not_counted():
     assert measure(net, x, Predicting())["intrinsic_dim/0"] == by_pca(net[0](x))
 
 
+@pytest.mark.parametrize("compiled_by_user", [False, True])
+def test_a_compiled_module_is_measured(compiled_by_user):
+    net, x = nn.Sequential(nn.Linear(12, 20), nn.Linear(20, 1)), skewed(800, 12)  # Enough steps to be replayed.
+    module = torch.compile(net, backend="eager") if compiled_by_user else net
+    assert measure(module, x)["intrinsic_dim/0"] == by_pca(net[0](x))
+
+
 def test_degenerate_outputs():
     def directions(*batches):
         moments = Moments()

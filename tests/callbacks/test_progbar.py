@@ -53,6 +53,15 @@ def test_the_bar_moves_and_leaves_clean_lines(kind, monkeypatch):
     assert titles == ["mine", "Epoch 1/2", "mine", "Epoch 2/2", "Evaluate", "Predict"]
 
 
+def test_a_narrow_terminal_gets_whole_numbers(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", out := Terminal())
+    monkeypatch.setattr(progbar_logger, "REDRAW_SECONDS", 0)
+    monkeypatch.setattr("tqdm.std._screen_shape_wrapper", lambda: lambda file: (62, 20))
+    fit(regressor(metrics=["mae"]), verbose=1)
+    bars = [part.rstrip() for part in out.getvalue().split("\r") if "|" in part and "loss" in part]
+    assert len(bars) == 5 and all(re.search(r"loss: \d+\.\d{4}$", bar) for bar in bars)
+
+
 def test_logs_are_read_only_for_a_redraw(monkeypatch):
     monkeypatch.setattr(sys, "stdout", Terminal())
     monkeypatch.setattr(progbar_logger, "REDRAW_SECONDS", 1e9)
