@@ -81,12 +81,11 @@ class _Estimator(BaseEstimator):
         return self.warm_start and hasattr(self, "model_")
 
     def _new_model(self, X: Any, y: Any) -> Model:
-        if isinstance(self.model, Model):
-            model = self.model if self.warm_start else copy.deepcopy(self.model)
-        elif callable(self.model) and not isinstance(self.model, nn.Module):
-            model = self.model(X=X, y=y, **(self.model_kwargs or {}))
-        else:
-            model = self.model
+        model: Any = self.model
+        if isinstance(model, Model):
+            return model if self.warm_start else copy.deepcopy(model)
+        if callable(model) and not isinstance(model, nn.Module):
+            model = model(X=X, y=y, **(self.model_kwargs or {}))
         if not isinstance(model, Model):
             raise ValueError(
                 f"model must be a compiled kt.Model, or a function of (X, y) that returns one, but it gave {model!r}."

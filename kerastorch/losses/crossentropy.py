@@ -267,7 +267,7 @@ def classification_family(y_true: Tensor, y_pred: Tensor, info: OutputInfo) -> s
         return "binary"
     if info.class_axis is not None:
         return "categorical"
-    if info.activation == "sigmoid":
+    if info.activation == "sigmoid" and not info.regressed:
         return "binary"
     return "categorical" if one_hot_axes(y_true) else "binary"
 
@@ -305,7 +305,7 @@ def bind_labels(
         return kernel(y_pred if axis in (1, -1) else y_pred.movedim(axis, 1), labels, reduction=reduction)
 
     def counts(labels: Tensor) -> Tensor:
-        kept = labels != ignored
+        kept: Tensor = labels != ignored  # type: ignore[assignment]
         return kept if class_weights is None else class_weights[labels * kept] * kept
 
     def values(y_true: Tensor, y_pred: Tensor) -> Values:

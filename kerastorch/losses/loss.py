@@ -201,7 +201,7 @@ def bind_function(
     return BoundLoss(
         info,
         lambda y_true, y_pred: (run(function, y_true, y_pred), None),
-        weighted=weighted and (lambda y_true, y_pred, weights: run(weighted, y_true, y_pred, sample_weight=weights)),  # type: ignore[arg-type]
+        weighted=weighted and (lambda y_true, y_pred, weights: run(weighted, y_true, y_pred, sample_weight=weights)),
     )
 
 

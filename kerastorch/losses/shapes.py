@@ -103,11 +103,12 @@ def match_weights(weights: Tensor, values: Tensor) -> Tensor:
         if meets(given, values.shape):
             weights = weights.reshape(values.shape)
         else:
-            # Pixel weights of shape (N, H, W) lack the channel axis of (N, 1, H, W) and so meet it, above.
             shape = [*given, *[1] * (values.ndim - len(given))]
             while len(shape) > values.ndim and shape[-1] == 1:
                 shape.pop()
-            fits = len(shape) == values.ndim and all(size in (1, full) for size, full in zip(shape, values.shape))  # noqa: B905
+            fits = len(shape) == values.ndim and all(
+                size in (1, full) for size, full in zip(shape, values.shape, strict=True)
+            )
             if not fits or (given and shape and shape[0] != len(values)):
                 raise ValueError(
                     f"sample_weight has shape {given}, but it weighs values of shape {tuple(values.shape)}. "

@@ -70,10 +70,10 @@ class Table:
         check_binary_targets(y_true, who, lowest=-1)
         if y_pred.ndim < 2 or y_pred.shape[-1] == 1 or (y_pred.shape[1] == 1 and not info.features_last):
             return cls(info, False, None)
-        axis = info.class_axis
-        if axis is None and by_column:
-            axis = settle_class_axis(y_true, y_pred, info, -1 if info.features_last else None, who, sparse=False)
-        return cls(info, False, axis or -1)
+        axis = info.class_axis or -1
+        if info.class_axis is None and by_column and not info.features_last:
+            axis = settle_class_axis(y_true, y_pred, info, None, who, sparse=False)
+        return cls(info, False, axis)
 
     def columns(self, values: Tensor) -> Tensor:
         """Values in the output's shape, as `(positions, classes)`."""

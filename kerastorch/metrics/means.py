@@ -81,7 +81,7 @@ class Mean(Metric):
         self.count.add_((weights if kept is None else weights * kept).sum())
 
 
-class MeanOfFormula(BuiltinMetric, Mean):
+class MeanOfFormula(BuiltinMetric, Mean):  # type: ignore[misc]
     """The mean of the values that `bind_values` defines."""
 
     def __init__(self, name: str | None = None, dtype: Any = None) -> None:

@@ -116,10 +116,8 @@ def _write_onnx(
     assert program is not None
     if opset is not None and (written := program.model.opset_imports[""]) != opset:
         raise ValueError(f"The module cannot be converted to opset {opset}. Pass opset_version={written}, or none.")
-    graph = program.model.graph
-    program.rename_axes(
-        {value.shape[0]: "batch" for value in graph.inputs if value.shape and value.shape.is_dynamic(0)}
-    )
+    sizes = [value.shape[0] for value in program.model.graph.inputs if value.shape]
+    program.rename_axes({size: "batch" for size in sizes if not isinstance(size, int)})
     program.save(path)
 
 

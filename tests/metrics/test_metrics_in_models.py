@@ -54,6 +54,14 @@ def test_accuracy_on_multi_label_targets_is_binary_and_can_be_named():
         logs(module, "bce", [kt.metrics.F1Score(class_names=["a"])], x, y)
 
 
+def test_accuracy_under_a_regression_loss_goes_by_the_targets():
+    module, x, scores, y, _ = problem(4)
+    found = logs(
+        nn.Sequential(module, nn.Sigmoid()), "mse", ["accuracy", kt.metrics.Accuracy("class")], x, F.one_hot(y, 4)
+    )
+    assert list(found.values()) == approx([sk.accuracy_score(y, scores.argmax(1))] * 2)
+
+
 def test_integer_labels_serve_every_class_metric():
     module, x, scores, y, _ = problem(4)
     metrics = lambda: ["auc", "precision", "f1_score", kt.metrics.Recall(class_id=2), kt.metrics.MeanIoU(4)]  # noqa: E731
