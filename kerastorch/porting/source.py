@@ -205,7 +205,7 @@ class _Writer:
                 return json.dumps(value) if value.isascii() else ascii(value)
             case float() if not math.isfinite(value):
                 return f'float("{value}")'
-            case None | bool() | int() | float() | torch.dtype():
+            case None | bool() | int() | float() | torch.dtype() | torch.memory_format():
                 return repr(value)
             case tuple():
                 return f"({', '.join(map(self.text, value))}{',' if len(value) == 1 else ''})"

@@ -106,7 +106,8 @@ def test_inspect(saved, tmp_path, capsys):
 
 
 def test_loading_imports_no_keras(saved):
-    script = "import sys; sys.modules.update(keras=None, tensorflow=None); import runpy; runpy.run_module('kerastorch', run_name='__main__')"
+    script = "import runpy, sys; sys.modules.update(keras=None, tensorflow=None);"
+    script += "runpy.run_module('kerastorch', run_name='__main__')"
     done = subprocess.run(
         [sys.executable, "-c", script, "inspect", saved[1]],
         capture_output=True,

@@ -7,6 +7,7 @@ import torch
 from keras import layers as L
 from keras import ops
 
+import kerastorch as kt
 from kerastorch.layers import MultiHeadAttention
 from tests.porting.harness import branches, check, example, port, quiet, stack
 
@@ -51,6 +52,15 @@ def test_pooling(shape):
         layers += [pool(size, step, mode) for size in (2, 3, 4) for step in (1, 2, 3) for mode in ("valid", "same")]
         layers += [getattr(L, f"Global{kind}Pooling{rank}D")(keepdims=keep) for keep in (False, True)]
     check(branches(shape, *layers, before=L.Dense(2)))
+
+
+@pytest.mark.parametrize("kind", [L.Conv2D, L.Conv2DTranspose])
+def test_a_strided_pointwise_convolution_never_sees_a_few_channels_stored_last(kind):
+    """PyTorch's backward would corrupt memory."""
+    module, seen = kt.model_from_json(stack((8, 8, 3), kind(3, 1, 2, name="conv")).to_json()).module, []
+    module.conv.register_forward_pre_hook(lambda _, args: seen.append(args[0].is_contiguous()))
+    module(torch.ones(2, 8, 8, 3))
+    assert seen == [True]
 
 
 def test_channels_first():

@@ -80,6 +80,7 @@ def _convolve(
         inside = [before for before, _ in pairs]
     else:  # With a stride, padding depends on the size, which a shared layer's calls may differ in.
         x = pad(b, x, pairs)
+    x = _avoid_crash(b, x, kernel, stride, x.size(1))
     module = b.module(
         _CONV[rank - 1],
         *(x.size(1), filters, compact(kernel)),
@@ -122,7 +123,7 @@ def transposed(b: Builder, o: Options, x: Signal) -> Signal:
         bias=len(weights) > 1,
         weights=weights,
     )
-    y = b.make((x.shape[0], filters, *sizes), module, x)
+    y = b.make((x.shape[0], filters, *sizes), module, _avoid_crash(b, x, kernel, stride, filters))
     if any(after > before for before, after in crops):
         y = b.same(operator.getitem, y, (..., *(slice(min(before - after, 0) or None) for before, after in crops)))
     return activate(b, y, o.get("activation"))
@@ -180,6 +181,13 @@ def adaptive_pooling(b: Builder, o: Options, x: Signal) -> Signal:
     maximum = (nn.AdaptiveMaxPool1d, nn.AdaptiveMaxPool2d, nn.AdaptiveMaxPool3d)
     kinds = maximum if "Max" in b.layer.kind else (nn.AdaptiveAvgPool1d, nn.AdaptiveAvgPool2d, nn.AdaptiveAvgPool3d)
     return b.make((*x.shape[:2], *sizes), b.module(kinds[rank - 1], compact(sizes)), x)
+
+
+def _avoid_crash(b: Builder, x: Signal, kernel: Sequence[int], stride: Sequence[int], channels: int) -> Signal:
+    """In PyTorch 2.14 on CPUs, a strided 1x1 convolution's backward corrupts memory on a few channels stored last."""
+    if max(kernel) == 1 < max(stride) and channels < 16:
+        return b.same("clone", x, memory_format=torch.contiguous_format)
+    return x
 
 
 def _kernel(b: Builder, name: str, shape: tuple[int, ...], flip: bool) -> Weight:

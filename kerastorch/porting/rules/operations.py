@@ -83,7 +83,9 @@ def operation(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
 
 
 def _tensor(b: Builder, x: Any) -> Signal:
-    return x if isinstance(x, Signal) else b.constant(x)
+    if not isinstance(x, Signal):
+        return b.constant(x)
+    return b.infer(torch.tensor, x) if x.sizes else x
 
 
 def _integers(value: Any) -> tuple[Any, ...]:
