@@ -26,14 +26,14 @@ from kerastorch.engine.predictions import get_activation
 from kerastorch.engine.run import Run
 from kerastorch.engine.runtime import Purpose, Runtime
 from kerastorch.engine.steps import Steps
-from kerastorch.engine.weights import get_weights, set_weights
+from kerastorch.engine.weights import Weights, get_weights, set_weights
 from kerastorch.optimizers import Optimizer
 from kerastorch.protocols import PathLike, State
 from kerastorch.saving.export import export_model
 from kerastorch.utils.checks import optional_number, whole_number
 
 
-class Model(Steps):
+class Model(Steps, Weights):
     """Gives a `torch.nn.Module` Keras's interface. The module stays plain PyTorch, and is trained in place.
 
     `device` is one device, or a list for DataParallel; "auto" takes CUDA, then MPS, then the CPU. `precision` is
@@ -405,7 +405,9 @@ class Model(Steps):
 
     @property
     def example_input(self) -> Any:
-        """The inputs of the latest batch, or None."""
+        """The inputs of the latest batch, or None. A ported model knows its shapes before it has seen any."""
+        if not self.last_batch and hasattr(self.module, "make_example_input"):
+            return self.module.make_example_input(self.device)  # type: ignore[operator]
         return self.last_batch and self.last_batch[0]
 
     def _require_compiled(self, verb: str) -> None:

@@ -45,7 +45,7 @@ class Kernels(TorchFunctionMode):
         with self:
             outputs = module(*args, **kwargs)
         if self._relaid:
-            return tree_map(lambda leaf: leaf.contiguous() if isinstance(leaf, Tensor) else leaf, outputs)
+            return tree_map(_contiguous, outputs)
         return outputs
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -115,6 +115,8 @@ class Kernels(TorchFunctionMode):
                 return self._swap("convolution on tiny maps", y, True)
         if len(weight) < 8 or len(x) * len(weight) * math.prod(x.shape[2:]) < MIN_MAP_ELEMENTS:
             return None
+        if weight.shape[2:] == (1, 1) and _pair(stride) != (1, 1) and x.shape[1] < 16:
+            return None  # In PyTorch 2.14, oneDNN's backward corrupts memory on this, if channels are last.
         y = F.conv2d(convolution.channels_last(x), weight, bias, stride, padding, dilation, groups)
         return self._swap("channels-last", y, True)
 
@@ -150,6 +152,14 @@ class Kernels(TorchFunctionMode):
         if x.shape[int(batch_first)] < MIN_GRU_STEPS or not torch.is_grad_enabled():
             return None
         return self._swap("GRU", recurrent.gru(x, first, weights, rate * training, 1 + bidirectional, batch_first))
+
+
+def _contiguous(output: Any) -> Any:
+    if not isinstance(output, Tensor):
+        return output
+    result = output.contiguous()
+    vars(result).update(vars(output))  # such as its `keras_mask`
+    return result
 
 
 def _are_plain(*tensors: Tensor | None) -> bool:
