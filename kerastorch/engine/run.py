@@ -155,6 +155,7 @@ class Run(Progress):
         logs = dict(self._trained["logs"])
         if self._validate and self._is_validation_epoch():
             found = self._validate(Progress(self._validation_should_stop))
+            self.phase.runtime.last_path = self.phase.path  # After a fit, it is training that one asks about.
             logs |= {f"val_{key}": value for key, value in found.items()}
         logs = dict(sorted(logs.items()))
         self._trained, self._logged, self._logs, self.resumed = None, True, logs, False

@@ -60,6 +60,12 @@ class Updater:
         """The parameters of one optimizer, or of all."""
         return self._parameters[key or LONE]
 
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether an update runs a constraint, or an optimizer that is neither ours nor PyTorch's."""
+        homes = [type(each.torch_optimizer or each).__module__ for each in self.optimizers.values()]
+        return bool(self._constraints) or not all(home.startswith(("kerastorch.", "torch.")) for home in homes)
+
     def traceable(self) -> Optimizer | None:
         """The optimizer, if its whole update can be part of a trace."""
         optimizer = self.optimizers.get(LONE)

@@ -28,7 +28,8 @@ def build_compiled(recording: Recording, inputs: Sequence[Tensor], known: dict[s
     program = functools.partial(known[key], *recording.state)
     # Some failures, such as a missing compiler, wait for the first call.
     program(*(tensor.clone() for tensor in inputs))
-    return _as_cuda_graph(program, inputs) if inputs[0].is_cuda else program
+    # A CUDA graph would freeze whatever the step computes or reads on the host.
+    return _as_cuda_graph(program, inputs) if inputs[0].is_cuda and not recording.uses_cpu else program
 
 
 def _as_cuda_graph(program: Function, inputs: Sequence[Tensor]) -> Function:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from kerastorch.engine.fast.deferred import DeferredMetrics
 from kerastorch.engine.fast.kernels import Kernels
+from kerastorch.engine.fast.program import loss_settings
 from kerastorch.engine.fast.purity import Impure, Watch
 from kerastorch.engine.fast.traced import TracedStep
 from kerastorch.engine.runtime import Purpose
@@ -26,6 +27,7 @@ class Path:
     def __init__(self, phase: "Phase") -> None:
         self._phase = phase
         self._traced: TracedStep | None = None
+        self.loss_settings = loss_settings(phase)
         self._example: Batch = (None, None, None)
         # Why each path is not taken, or None while it may be.
         self._no_compiling: str | None = None

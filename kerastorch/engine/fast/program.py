@@ -17,7 +17,7 @@ from kerastorch.engine.logs import Entry
 from kerastorch.engine.objective import update_metrics
 from kerastorch.engine.runtime import Purpose
 from kerastorch.engine.update import LONE
-from kerastorch.losses import Sum
+from kerastorch.losses import Loss, Sum
 from kerastorch.utils.randomness import preserved_random_state
 
 if TYPE_CHECKING:
@@ -43,10 +43,10 @@ def unflatten(tensors: Sequence[Tensor], layout: tuple[Any, ...]) -> Any:
 def describe(batch: "Batch") -> tuple[list[Tensor], Hashable]:
     """A batch's tensors, and all that a program assumes about them."""
     x, y, weight = batch
-    if type(x) is Tensor and weight is None and not x.is_sparse:
+    if type(x) is Tensor and weight is None and x.layout is torch.strided:
         if y is None:
             return [x.contiguous()], (x.shape, x.dtype)
-        if type(y) is Tensor:
+        if type(y) is Tensor and y.layout is torch.strided:
             return [x.contiguous(), y.contiguous()], (x.shape, x.dtype, y.shape, y.dtype)
     tensors, layout = flatten(batch)
     return [t.contiguous() for t in tensors], (layout, *((t.shape, t.dtype) for t in tensors))
@@ -57,9 +57,13 @@ def watch_step(phase: "Phase", compiles: bool) -> Watch:
     objective = phase.runtime.objective
     if phase.purpose is Purpose.PREDICT:
         return Watch([phase.runtime.module])
-    losses = [part for loss in tree_leaves(objective.losses) for part in _parts(loss)]
     metrics = objective.metrics if _measures(phase, compiles) else []
-    return Watch([phase.runtime.module, *losses, *metrics, *objective.regularizers.values()])
+    return Watch([phase.runtime.module, *_parts(objective.losses), *metrics, *objective.regularizers.values()])
+
+
+def loss_settings(phase: "Phase") -> list[Any]:
+    """The losses' attributes. A plan binds some of them, so it may lag behind what a watch sees."""
+    return [value for loss in _parts(phase.runtime.objective.losses) for value in vars(loss).values()]
 
 
 class Program:
@@ -69,20 +73,26 @@ class Program:
         runtime = phase.runtime
         self.watch = watch_step(phase, compiles)
         self._updates, self._measures = updates, _measures(phase, compiles)
-        self._variables = self._metric_variables(phase)
+        self._bindings = self._current_bindings(phase)
         # Where each part of the step's result lies among the program's outputs.
         self._entries: list[tuple[str, int, Any, float | None]] = []
         self._gradients: list[tuple[Tensor, int | None]] = []
         self._outputs: Callable[[Sequence[Tensor]], Any] = list
         inputs, layout = describe(batch)[0], flatten(batch)[1]
-        changed = [*runtime.module.buffers(), *self._variables]
-        changed += [*runtime.module.parameters(), *runtime.updater.optimizers[LONE].tensors()] if updates else []
+        changed = [*self.watch.tensors, *self._metric_variables(phase)]
+        changed += runtime.updater.optimizers[LONE].tensors() if updates else []
+        if phase.purpose is Purpose.FIT and {t for t in changed if t.requires_grad} - {
+            *runtime.updater.parameters(None)
+        }:
+            raise Impure("a tensor that belongs to no optimizer gets a gradient")
 
         def step(*leaves: Tensor) -> list[Tensor]:
             return self._run_eagerly(phase, unflatten(leaves, layout))
 
-        with _rehearsal(changed):
+        with _rehearsal(changed) as changed:
             recording = record(step, [tensor.clone() for tensor in inputs])
+            if not self.watch.unchanged():
+                raise Impure("it changes the Python state that it reads")
             self.kernels = phase.path.kernels_used
             self._one_thread = recording.is_small
             if compiles:
@@ -98,8 +108,7 @@ class Program:
 
     def is_valid(self, phase: "Phase") -> bool:
         """Whether a new recording would be the same, on the same tensors."""
-        same_sums = list(map(id, self._metric_variables(phase))) == list(map(id, self._variables))
-        return same_sums and self.watch.unchanged()
+        return [*map(id, self._current_bindings(phase))] == [*map(id, self._bindings)] and self.watch.unchanged()
 
     def __call__(self, phase: "Phase", batch: "Batch", tensors: list[Tensor]) -> tuple[Any, Any]:
         return self._threaded(self._step, phase, batch, tensors)
@@ -144,6 +153,8 @@ class Program:
             stack.callback(runtime.updater.release_gradients)
             entries = phase.compute(batch)[0]
             tensors, layout = flatten(runtime.last_outputs)
+            if any(map(vars, tensors)):
+                raise Impure("an output carries Python attributes, such as a mask")
             alone = type(runtime.last_outputs) is Tensor
             self._outputs = (lambda results: results[0]) if alone else (lambda results: unflatten(results, layout))
             self._entries, self._gradients = [], []
@@ -155,6 +166,14 @@ class Program:
                     self._gradients.append((parameter, None if parameter.grad is None else len(tensors)))
                     tensors += [] if parameter.grad is None else [parameter.grad]
         return [tensor.detach() for tensor in tensors]
+
+    def _current_bindings(self, phase: "Phase") -> list[Any]:
+        """What a later call may have settled differently, though the watched state is the same."""
+        if phase.purpose is Purpose.PREDICT:
+            return []
+        trained = phase.runtime.updater.parameters(None) if phase.purpose is Purpose.FIT else ()
+        penalized = (parameter for _, parameter in phase.penalties)
+        return [*self._metric_variables(phase), *trained, *penalized, *phase.path.loss_settings]
 
     def _metric_variables(self, phase: "Phase") -> list[Tensor]:
         terms = phase.plan.metrics if self._measures else None
@@ -175,16 +194,17 @@ def _same_bits(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
 
 
 @contextmanager
-def _rehearsal(changed: Sequence[Tensor]) -> Iterator[None]:
-    """Undo what the block does to these tensors and to the random generators."""
-    saved = [tensor.detach().clone() for tensor in changed]
+def _rehearsal(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+    """Undo what the block does to these tensors and to the random generators. Afterwards, lists those that changed."""
+    saved = {tensor: tensor.detach().clone() for tensor in tensors if 0 not in tensor.stride()}
+    changed: list[Tensor] = []
     try:
         with preserved_random_state():
-            yield
+            yield changed
     finally:
-        for tensor, copy in zip(changed, saved, strict=True):
-            if 0 not in tensor.stride():
-                tensor.data.copy_(copy)
+        changed += [tensor for tensor, copy in saved.items() if not torch.equal(tensor, copy)]
+        for tensor in changed:
+            tensor.data.copy_(saved[tensor])
 
 
 @contextmanager
@@ -203,5 +223,6 @@ def _skip(*_: Any) -> None:
     pass
 
 
-def _parts(loss: Any) -> list[Any]:
-    return [part for term, _ in loss.terms.values() for part in _parts(term)] if isinstance(loss, Sum) else [loss]
+def _parts(losses: Any) -> list[Any]:
+    found = [loss for loss in tree_leaves(losses) if isinstance(loss, Loss)]
+    return [part for loss in found for part in (_parts(loss.terms) if isinstance(loss, Sum) else [loss])]

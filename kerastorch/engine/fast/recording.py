@@ -16,7 +16,8 @@ from kerastorch.engine.fast.purity import Impure
 aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
 MAX_OPERATIONS = 20_000
-_READS = {"tolist", "numpy", "__array__", "__dlpack__"}
+_READS = {"tolist", "numpy", "__array__", "__dlpack__", "__float__", "__int__", "__index__", "tensor_split"}
+_TAKE_LISTS = {"tensor", "as_tensor", "asarray", "new_tensor", "new", "__getitem__", "__setitem__"}
 _DATA_DEPENDENT = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -26,24 +27,36 @@ class Recording(NamedTuple):
     graph: fx.Graph
     state: list[Tensor]
     is_small: bool  # whether no operation is worth waking a second thread for
+    uses_cpu: bool
 
 
 def record(step: Function, inputs: Sequence[Tensor]) -> Recording:
     """Run `step(*inputs)`. Raises `Impure` if other values in the same tensors might run other operations."""
+    if torch.is_inference_mode_enabled():  # There the recorder sees whole functions, and not what they do inside.
+        raise Impure("it runs under torch.inference_mode")
     recorder = _Recorder(inputs)
     with recorder, _RefuseReads():
         outputs = step(*inputs)
     recorder.graph.output([recorder.node_of(output) for output in outputs])
-    return Recording(recorder.graph, [tensor.detach() for tensor in recorder.state], recorder.is_small)
+    state = [tensor.detach() for tensor in recorder.state]
+    return Recording(recorder.graph, state, recorder.is_small, recorder.uses_cpu or any(t.is_cpu for t in state))
 
 
 class _RefuseReads(TorchFunctionMode):
     """These reach a tensor's values without an operation that the recorder would see."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _READS:
-            raise Impure(f"it reads a tensor's values in Python ({func.__name__})")
-        return func(*args, **(kwargs or {}))
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _READS or (name in _TAKE_LISTS and _lists_tensors([*args, *kwargs.values()], name)):
+            raise Impure(f"it reads a tensor's values in Python ({name})")
+        return func(*args, **kwargs)
+
+
+def _lists_tensors(arguments: Sequence[Any], name: str) -> bool:
+    if name.endswith("item__") and isinstance(arguments[1], tuple):  # one index for each axis
+        arguments = [*arguments[1], *arguments[2:]]
+    lists = [argument for argument in arguments if isinstance(argument, list | tuple)]
+    return any(isinstance(leaf, Tensor) for leaf in tree_leaves(lists))
 
 
 class _Recorder(DispatchMode):
@@ -51,7 +64,7 @@ class _Recorder(DispatchMode):
         super().__init__()
         self.graph = fx.Graph()
         self.state: list[Tensor] = []
-        self.is_small = True
+        self.is_small, self.uses_cpu = True, False
         self._nodes = WeakIdKeyDictionary()
         self._passing: weakref.WeakSet[Any] = weakref.WeakSet(tensor.untyped_storage() for tensor in inputs)
         self._inputs = [self._name(tensor, self.graph.placeholder(f"input_{i}")) for i, tensor in enumerate(inputs)]
@@ -62,6 +75,8 @@ class _Recorder(DispatchMode):
             raise Impure(f"what it does depends on a tensor's values ({func.overloadpacket.__name__})")
         if len(self.graph.nodes) > MAX_OPERATIONS:
             raise Impure(f"it runs over {MAX_OPERATIONS:,} operations")
+        if torch.Tag.inplace_view in func.tags and args[0].untyped_storage() not in self._passing:
+            raise Impure(f"it reshapes a tensor that outlives the step ({func.overloadpacket.__name__})")
         named = tree_map(lambda leaf: self.node_of(leaf) if isinstance(leaf, Tensor) else leaf, (args, kwargs))
         if func is aten.lift_fresh.default:  # A literal: each run needs its own, since it may write to it.
             func = aten.clone.default
@@ -76,6 +91,7 @@ class _Recorder(DispatchMode):
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
         node.meta.setdefault("results", [(tuple(leaf.shape), leaf.stride(), leaf.dtype) for leaf in results])
         self.is_small = self.is_small and _is_small(func, args, results)
+        self.uses_cpu |= bool(results) and all(leaf.is_cpu for leaf in results)
         self._name(result, node)
         return result
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor
 
 from kerastorch._torch import python_binding, without_autograd
 from kerastorch.engine.fast import rewriting
@@ -23,7 +23,10 @@ def build_replay(recording: Recording, training: bool) -> Function:
     for node in graph.nodes:
         if node.op == "call_function" and (binding := python_binding(node.target)):
             node.op, node.target = "call_method" if isinstance(binding, str) else node.op, binding
-    run = functools.partial(fx.GraphModule(nn.Module(), graph).forward, *state)
+    # A GraphModule would keep this source for the life of the process.
+    code = graph.python_code("self")
+    exec(code.src, code.globals)
+    run = functools.partial(code.globals.pop("forward"), None, *state)
 
     def replay(*inputs: Tensor) -> Sequence[Tensor]:
         # oneDNN's LSTM keeps what its backward pass needs only in grad mode.

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
 from kerastorch.engine.fast.program import Program, describe, watch_step
-from kerastorch.engine.fast.purity import Impure
+from kerastorch.engine.fast.purity import Impure, Watch
 from kerastorch.engine.runtime import Purpose
 
 if TYPE_CHECKING:
@@ -31,6 +31,12 @@ class TracedStep:
         self._optimizer: Any = None
         self._stale = True
         self._recordings = 0
+        self._watch: Watch | None = None
+        # A user's optimizer, constraint or metric runs between two programs, and may for one rebind a weight's `.data`.
+        runtime = phase.runtime
+        self._interleaved = (phase.purpose is Purpose.FIT and runtime.updater.runs_user_code) or (
+            phase.purpose is not Purpose.PREDICT and not all(metric.additive for metric in runtime.objective.metrics)
+        )
 
     def expect(self, example: "Batch", steps: int) -> None:
         """Learn that this many batches like `example` are coming."""
@@ -49,7 +55,7 @@ class TracedStep:
             if not self.compiles and len(self._seen) < 4096:
                 self._seen[signature] += 1
             return phase.compute(batch)
-        if self._stale:
+        if self._stale or self._interleaved:
             self._check()
         if self.hooked:
             return phase.compute(batch)
@@ -65,9 +71,9 @@ class TracedStep:
         phase, self._stale = self._phase, False
         runtime = phase.runtime
         updates = self.compiles and phase.purpose is Purpose.FIT and not phase.observed
+        updates = updates and not runtime.updater.runs_user_code
         self._optimizer = runtime.updater.traceable() if updates else None
-        trained = len(runtime.updater.parameters(None))
-        place = ("programs", phase.purpose, phase.set_modes, self.compiles, self._optimizer is None, trained)
+        place = ("programs", phase.purpose, phase.set_modes, self.compiles, self._optimizer is None)
         self._programs = runtime.cache.setdefault(place, {})
         # The programs were recorded one after another, with no change between, so one speaks for all.
         first = next(iter(self._programs.values()), None)
@@ -75,7 +81,11 @@ class TracedStep:
             self._programs.clear()
             if not self.compiles:  # What changed once may change at every step, so wait and see.
                 self._seen.clear()
-        self.hooked = bool((first.watch if first and self._programs else watch_step(phase, self.compiles)).hooks())
+        if first and self._programs:
+            self._watch = first.watch
+        elif not (self._watch and self._watch.unchanged()):
+            self._watch = watch_step(phase, self.compiles)
+        self.hooked = bool(self._watch.hooks())
         if self._optimizer and not self._programs:
             self._optimizer.allocate(i for i, p in enumerate(self._optimizer.parameters) if p.requires_grad)
 
