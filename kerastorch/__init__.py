@@ -8,7 +8,7 @@ from kerastorch.loading import load_model
 from kerastorch.model import Model
 
 if TYPE_CHECKING:
-    from kerastorch import wrappers
+    from kerastorch import models, wrappers
     from kerastorch.porting import from_keras, keras_init, model_from_json
 
 __version__ = "0.1.0"
@@ -21,6 +21,7 @@ __all__ = [
     "losses",
     "metrics",
     "model_from_json",
+    "models",
     "optimizers",
     "regularizers",
     "utils",
@@ -30,8 +31,11 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # Imported on first use, to keep `import kerastorch` quick.
-    if name == "wrappers":
-        return importlib.import_module("kerastorch.wrappers")
+    if name in ("models", "wrappers"):
+        return importlib.import_module(f"kerastorch.{name}")
     if name in __all__:
         return getattr(importlib.import_module("kerastorch.porting"), name)
-    raise AttributeError(f"module 'kerastorch' has no attribute {name!r}")
+    advice = ""
+    if name in ("Input", "Sequential", "activations", "applications", "backend", "initializers", "layers", "ops"):
+        advice = ". Write the network and its maths in PyTorch, then wrap it: kt.Model(nn.Sequential(...))."
+    raise AttributeError(f"module 'kerastorch' has no attribute {name!r}{advice}")

@@ -57,8 +57,11 @@ foreach = SimpleNamespace(**{name[9:]: op for name, op in vars(torch).items() if
 
 
 def is_tracing() -> bool:
-    """Whether a dispatch mode, such as `make_fx`'s, is watching the operations."""
-    return torch._C._len_torch_dispatch_stack() > 0
+    """Whether our recorder or `make_fx` is watching the operations. A user's mode, such as a FLOP counter, is not."""
+    if not (count := torch._C._len_torch_dispatch_stack()):
+        return False
+    modes = map(torch._C._get_dispatch_stack_at, range(count))
+    return any(isinstance(mode, DispatchMode) or mode.is_infra_mode() for mode in modes)
 
 
 def fused_adam(

@@ -24,6 +24,8 @@ def join_processes(device: torch.device) -> Any:
 
 
 def _leave() -> None:
+    # Gloo's threads need the GIL to let go of the last collective's tensors, and abort if Python has shut down.
+    time.sleep(0.1)
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from kerastorch._torch import uncompiled
 from kerastorch.utils.errors import did_you_mean
@@ -13,11 +14,16 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 TARGET_NAMES = ("labels", "targets")
 
 
+def _forward(layer: nn.Module) -> Any:
+    return inspect.getattr_static(type(layer), "forward")  # A scripted module's class refuses a plain look-up.
+
+
 class ForwardSignature:
     """Spreads tuples and mappings over `forward`'s parameters where the signature asks for that."""
 
     def __init__(self, module: nn.Module) -> None:
-        parameters = inspect.signature(uncompiled(module).forward).parameters.values()
+        traced = isinstance(module, torch.jit.TracedModule)  # Its `forward` has no signature.
+        parameters = inspect.signature((lambda *_: _) if traced else uncompiled(module).forward).parameters.values()
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         self._names = [p.name for p in named]
         self._required = [p.name for p in named if p.default is p.empty]
@@ -26,17 +32,41 @@ class ForwardSignature:
         self._any_positional = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self._any_keyword = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self.target_name = next((name for name in TARGET_NAMES if name in self._names), None)
+        self.read_first_layer(module)
+
+    def read_first_layer(self, module: nn.Module) -> None:
+        """Note what the input must be, where it goes straight into a stock layer that takes one tensor."""
+        layer = uncompiled(module)
+        while _forward(layer) is nn.Sequential.forward and (first := next(layer.children(), None)) is not None:
+            layer = first
+        self.takes_one_tensor = str(_forward(layer).__module__).startswith("torch.nn.") and self._names == ["input"]
+        self.takes_one_tensor &= not isinstance(layer, nn.Identity | nn.Sequential)
+        # A single feature or channel may come without its axis, as in Keras. A lazy layer has 0 so far.
+        self.rank_without_channel: int | None = None
+        if self.takes_one_tensor and isinstance(layer, nn.Linear) and layer.in_features <= 1:
+            self.rank_without_channel = 1
+        elif self.takes_one_tensor and isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and layer.in_channels <= 1:
+            self.rank_without_channel = len(layer.kernel_size) + 1
 
     def bind(self, x: Any, y: Any = None) -> Arguments:
         """The arguments for inputs `x`, and for targets `y` if they are given and `forward` names them."""
         targets = {self.target_name: y} if y is not None and self.target_name else {}
+        if isinstance(x, Mapping) and len(x) == 1 and self.takes_one_tensor:
+            (x,) = x.values()
         if isinstance(x, Mapping):
             return self._by_name(x, targets)
+        if isinstance(x, Tensor) and x.ndim == self.rank_without_channel:
+            return (x.unsqueeze(1),), targets
         if type(x) in (tuple, list):
             return self._by_position(x, targets), targets
         return (x,), targets
 
     def _by_name(self, x: Mapping[str, Any], targets: dict[str, Any]) -> Arguments:
+        if self.takes_one_tensor:
+            raise ValueError(
+                f"x has the keys {list(x)}, but the module takes one tensor. If the targets are among them, "
+                "yield (x, y) instead, or override Model.prepare_batch(batch) to return (x, y, sample_weight)."
+            )
         missing = [name for name in self._required if name not in x and name not in targets]
         unknown = [] if self._any_keyword else [key for key in x if key not in self._names]
         if not missing and not unknown:

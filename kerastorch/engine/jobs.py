@@ -18,7 +18,7 @@ from kerastorch.engine.modes import Modes
 from kerastorch.engine.phase import Batch, Phase
 from kerastorch.engine.predictions import Predictions
 from kerastorch.engine.probe import with_settled_integers
-from kerastorch.engine.runtime import Purpose
+from kerastorch.engine.runtime import Purpose, Runtime
 from kerastorch.engine.shared import new_phase
 from kerastorch.utils.randomness import preserved_random_state
 
@@ -32,6 +32,8 @@ def opened(
 ) -> Iterator[tuple[Phase, data.Stream]]:
     """A stream over the data, and a phase that is planned on its first batch."""
     strategy = model._runtime.strategy
+    if purpose is Purpose.PREDICT:
+        arrays = _with_rows_stacked(model._runtime, arrays[0]), None, None
     shard = data.Shard(strategy.rank, strategy.size, strategy.gather)
     stream = data.open_stream(*arrays, purpose=_DATA_PURPOSES[purpose], device=strategy.device, shard=shard, **options)
     try:
@@ -50,6 +52,17 @@ def opened(
             yield phase, stream
     finally:
         stream.close()
+
+
+def _with_rows_stacked(runtime: Runtime, x: Any) -> Any:
+    """With no `y` to count, a list of rows looks like several inputs. The module, or its last batch, can tell."""
+    if type(x) is not list or not x or not all(isinstance(row, np.ndarray | Tensor) for row in x):
+        return x
+    seen = runtime.last_batch and runtime.last_batch[0]
+    like_seen_rows = isinstance(seen, Tensor) and seen.shape[1:] == x[0].shape
+    if len({row.shape for row in x}) == 1 and (like_seen_rows or (len(x) > 1 and runtime.signature.takes_one_tensor)):
+        return torch.stack(x) if isinstance(x[0], Tensor) else np.stack(x)
+    return x
 
 
 def aside(model: Any) -> AbstractContextManager[None]:

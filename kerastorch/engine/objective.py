@@ -158,6 +158,8 @@ class Plan:
         terms: list[MetricTerm] = []
         outputs = self._outputs(y, y_pred)
         for what, given in (("metrics", self._objective.plain), ("weighted_metrics", self._objective.weighted)):
+            if len(self.infos) == 1 < len(outputs) and isinstance(given, list | Metric) and not outputs.lists(given):
+                given = dict.fromkeys(self.infos, given)  # Only one output has a loss, and so a target.
             assigned = _assign_metrics(outputs, what, given)
             for name, named_metrics in assigned.items():
                 route = _route(outputs, name, y, weight, len(assigned))
@@ -225,7 +227,7 @@ def _assign_metrics(outputs: Outputs, what: str, given: Any) -> dict[str, list[t
     if len(outputs) > 1:
         if not isinstance(given, list | Mapping):
             raise ValueError(f"{what} must be a dict or a list with an entry for each output: {outputs}.")
-        return {name: list(_labelled(part)) for name, part in outputs.assign(what, given).items()}
+        return {name: list(_labelled(part)) for name, part in outputs.assign(what, given).items() if part != []}
     name = next(iter(outputs.keys))
     if isinstance(given, Mapping) and list(given) == [name] and not outputs.anonymous:
         given = given[name]

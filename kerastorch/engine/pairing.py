@@ -53,7 +53,7 @@ class Outputs:
             if self.anonymous and len(value) == 1:
                 return {names[0]: next(iter(value))}
             for key in value:
-                if str(key) not in names:
+                if str(key) not in self.keys:
                     raise ValueError(f"{what} has the key {key!r}, but {self}.{did_you_mean(key, names)}")
             return {str(key): key for key in value}
         if isinstance(value, list | tuple):
@@ -64,6 +64,10 @@ class Outputs:
                 raise ValueError(f"{what} is a {type(value).__name__}, but {self}. Pass a dict with those keys.")
             return {name: index for index, name in enumerate(names)}
         return dict.fromkeys(names)
+
+    def lists(self, value: Any) -> bool:
+        """Whether `value` could be a list with an entry for each output."""
+        return self.ordered and isinstance(value, list) and len(value) == len(self)
 
     def assign(self, what: str, value: Any) -> dict[str, Any]:
         """Each output's part of `value`, leaving out those that have none."""

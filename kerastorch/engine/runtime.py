@@ -11,7 +11,8 @@ from kerastorch.devices.placement import Placement
 from kerastorch.devices.precision import Precision, widen
 from kerastorch.devices.strategy import Strategy
 from kerastorch.engine.arguments import ForwardSignature
-from kerastorch.engine.modes import Modes
+from kerastorch.engine.fast.memory import make_room
+from kerastorch.engine.modes import Modes, apply_trainable_flags
 from kerastorch.engine.objective import Objective
 from kerastorch.engine.pairing import own_losses
 from kerastorch.engine.probe import is_lazy, with_settled_integers
@@ -52,6 +53,7 @@ class Runtime:
         self.last_outputs: Any = None
         self.last_path: object = None
         self.cache: dict[Any, Any] = {}  # plans and fast paths, until the next compile
+        make_room(module)
         strategy.place(module)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -75,6 +77,7 @@ class Runtime:
     def build(self, x: Any = None) -> bool:
         """Build lazy layers on `x`, place, shard and bind the optimizers. False if lazy layers remain."""
         self.strategy.place(self.module)
+        self.signature.read_first_layer(self.module)
         if x is not None and is_lazy(self.module):
             modes = Modes(self.module)
             modes.infer()
@@ -89,6 +92,7 @@ class Runtime:
         return True
 
     def _distribute(self, updater: Updater) -> None:
+        apply_trainable_flags(self.module.modules())
         if self.strategy.size > 1:  # Sharding replaces the parameters, so a torch optimizer must learn their names.
             updater.bind(self.module)
         self.call = self.strategy.distribute(self.module)
@@ -98,7 +102,7 @@ class Runtime:
         """The module's outputs, never in half precision. It is given `y` only if it computes its own loss."""
         if self.objective.losses is not None:
             y = None
-        if y is None and type(x) is Tensor:
+        if y is None and type(x) is Tensor and x.ndim != self.signature.rank_without_channel:
             return self.invoke((x,), {})
         return self.invoke(*self.signature.bind(x, y))
 

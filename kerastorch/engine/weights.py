@@ -1,15 +1,77 @@
-"""A module's parameters and buffers as a flat list of arrays."""
+"""A module's parameters and buffers in the lists that Keras code expects."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from kerastorch.engine.modes import apply_trainable_flags, set_trainable
 from kerastorch.engine.predictions import to_numpy
 from kerastorch.engine.probe import is_lazy
 from kerastorch.engine.runtime import Runtime
+from kerastorch.utils.errors import unknown
+
+
+class Weights:
+    """The part of `Model` that lists and freezes the module's layers and tensors."""
+
+    _runtime: Runtime
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The module's direct children, or the module itself if it has none."""
+        return list(self._runtime.module.children()) or [self._runtime.module]
+
+    def get_layer(self, name: str | None = None, index: int | None = None) -> nn.Module:
+        """A submodule by its name in `named_modules`, or by its place in `layers`."""
+        if (name is None) == (index is None):
+            raise ValueError("Pass get_layer either a name or an index.")
+        if index is not None:
+            return self.layers[index]
+        named = dict(self._runtime.module.named_modules(remove_duplicate=False))
+        if name not in named:
+            raise unknown("layer", name, filter(None, named))
+        return named[name]
+
+    @property
+    def trainable(self) -> bool:
+        """Whether any parameter trains. Setting it freezes or unfreezes them all."""
+        return bool(self.trainable_weights)
+
+    @trainable.setter
+    def trainable(self, trainable: bool) -> None:
+        apply_trainable_flags(self._runtime.module.modules())
+        set_trainable(self._runtime.module, trainable)
+
+    @property
+    def weights(self) -> list[Tensor]:
+        """The tensors that `get_weights` copies, each once."""
+        apply_trainable_flags(self._runtime.module.modules())
+        state = self._runtime.module.state_dict(keep_vars=True)
+        return list(dict.fromkeys(value for value in state.values() if isinstance(value, Tensor)))
+
+    @property
+    def trainable_weights(self) -> list[Tensor]:
+        """The parameters that are not frozen."""
+        apply_trainable_flags(self._runtime.module.modules())
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    @property
+    def non_trainable_weights(self) -> list[Tensor]:
+        """The frozen parameters, and the buffers."""
+        return [weight for weight in self.weights if not weight.requires_grad]
+
+    variables, trainable_variables, non_trainable_variables = weights, trainable_weights, non_trainable_weights
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        """The module's parameters, as for a torch optimizer."""
+        return self._runtime.module.parameters()
+
+    def zero_grad(self) -> None:
+        """Drop the gradients, before a `backward` of your own."""
+        self._runtime.module.zero_grad()
 
 
 def get_weights(runtime: Runtime) -> list[np.ndarray]:

@@ -38,7 +38,7 @@ _SAME_VALUES = re.compile(
     r"(Unsafe)?View|Reshape.*|Alias|AsStrided|Clone|ToCopy|Expand|Repeat|(Uns|S)queeze|T|Transpose|Permute|Flip|Roll"
     r"|Select|Slice|(Unsafe)?Split.*|Unbind|Index(Select)?|UnsafeIndex|Gather|Diagonal|Unfold|Cat|Stack|Where|Masked.*"
     r"|.*Pool.*|Upsample.*|GridSampler.*|Pixel.*|.*Pad.*|Mean|Median|Max|Min|Amax|Amin|Maximum|Minimum"
-    r"|NativeDropout|NanToNum|BackwardHookFunction"
+    r"|Topk|Sort|Kthvalue|IndexPut.*|IndexFill|IndexCopy|Scatter|Copy(Backwards)?|NativeDropout|NanToNum|BackwardHookFunction"
 )
 _SAME_LAYOUT = re.compile(r"(Unsafe)?View|Clone|ToCopy|Add|Mul|Div|(Log)?Softmax")
 
@@ -47,7 +47,7 @@ def read_graph(node: Any) -> Reading:
     """What the tensor whose `grad_fn` is `node` holds."""
     reading = _read(node, {}, 0)
     if reading.kind == "probabilities" and reading.ceiling > 1.0001:
-        return Reading("unclear", f"arithmetic on a {reading.operation}")
+        return Reading("unclear", f"arithmetic on a {reading.operation}", reading.activation)
     return reading
 
 
@@ -93,7 +93,11 @@ def _unchanged(node: Any, operands: list[Reading]) -> Reading | None:
 
 def _product(node: Any, operands: list[Reading]) -> Reading | None:
     # A product of probabilities alone is a mixture, not a layer.
-    return None if _all_probabilities(operands) else Reading("logits", "a linear layer")
+    return _sum(node, operands) if _all_probabilities(operands) else Reading("logits", "a linear layer")
+
+
+def _sum(node: Any, operands: list[Reading]) -> Reading | None:
+    return operands[0]._replace(ceiling=math.inf) if _all_probabilities(operands) else _linear(node, operands)
 
 
 def _add(node: Any, operands: list[Reading]) -> Reading | None:
@@ -155,7 +159,12 @@ _ARITHMETIC = {
     "Add": _add,
     "Sub": _linear,
     "Neg": _linear,
-    "Sum": _linear,
+    "Sum": _sum,
+    "Cumsum": _linear,
+    "IndexAdd": _linear,
+    "ScatterAdd": _linear,
+    "ScatterReduce": _linear,
+    "Prod": _keep_probabilities,
     "Logsumexp": _linear,
     "Rsub": _subtract_from_constant,
     "Mul": _multiply,

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from kerastorch._torch import is_tracing
 from kerastorch.losses.outputs import OutputInfo, OutputMemory, attach_info
-from kerastorch.losses.shapes import as_arguments, count_rows, match_loosely, match_weights, require_tensors
+from kerastorch.losses.shapes import as_arguments, count_rows, match_weights, require_tensors
+from kerastorch.losses.targets import TargetShaper
 from kerastorch.utils.config import Configurable
 from kerastorch.utils.errors import unknown
 
@@ -190,9 +191,10 @@ def bind_function(
     function: Callable[..., Any], info: OutputInfo, weighted: Callable[..., Any] | None = None
 ) -> BoundLoss:
     """Bind a user's `function(y_true, y_pred)`, and perhaps its form that takes a `sample_weight`."""
+    shaped = TargetShaper()
 
     def run(function: Callable[..., Any], y_true: Any, y_pred: Any, **options: Any) -> Tensor:
-        values = function(match_loosely(y_true, y_pred), attach_info(y_pred, info), **options)
+        values = shaped(function, y_true, attach_info(y_pred, info), **options)
         if not isinstance(values, Tensor):
             advice = " For several terms, use kt.losses.Sum." if isinstance(values, Mapping | tuple | list) else ""
             raise TypeError(f"A loss must return a tensor, but this one returned a {type(values).__name__}.{advice}")

@@ -33,13 +33,13 @@ class OutputInfo:
     @property
     def subject(self) -> str:
         """The output, as an error message names it."""
-        return (
-            "y_pred" if self.assumed else f"the module's output {self.name!r}" if self.name else "the module's output"
-        )
+        if self.assumed:
+            return "y_pred"
+        return "the module's output" if self.name in ("", "output") else f"the module's output {self.name!r}"
 
 
 def describe_output(y_pred: Any, name: str = "") -> OutputInfo:
-    """Read what `y_pred` holds from the operation that produced it, never from its values.
+    """Read what `y_pred` holds from the operation that produced it, never from its range.
 
     >>> net = nn.Sequential(nn.Conv2d(1, 3, 1), nn.Sigmoid(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     >>> kt.losses.describe_output(net(torch.zeros(2, 1, 4, 4))).kind
@@ -49,7 +49,16 @@ def describe_output(y_pred: Any, name: str = "") -> OutputInfo:
     if node is None:
         return OutputInfo(name)
     kind, operation, activation, _ = read_graph(node)
+    if kind == "unclear" and activation == "softmax" and _adds_up_to_one(y_pred.detach()):
+        kind, operation = "probabilities", "mixture of softmaxes"
+    activation = None if kind == "unclear" else activation
     return OutputInfo(name, kind, operation, activation, features_last=y_pred.ndim > 2 and has_features_last(node))
+
+
+def _adds_up_to_one(values: Tensor) -> bool:
+    """The graph keeps neither a constant that was added to softmaxes nor their number. Their total tells both."""
+    totals = [values.sum(axis, dtype=torch.float32) for axis in (1, -1) if values.ndim > 1]
+    return any(bool(((total - 1).abs() < 1e-2).all()) for total in totals)
 
 
 _attached = WeakIdKeyDictionary()

@@ -46,6 +46,11 @@ def require_tensors(y_true: Any, y_pred: Any, info: OutputInfo, who: str) -> Non
     """Refuse the structures that only a user's own function can make sense of."""
     if y_true is None:
         raise ValueError(f"{who} needs targets, but the data has none for {info.subject}. Pass y, or (x, y) batches.")
+    if isinstance(y_true, list | tuple) and y_true and isinstance(y_true[0], str):
+        raise TypeError(
+            f"{who} takes numbers, but y holds text such as {y_true[0]!r:.40}. "
+            "Number the classes first: names, y = np.unique(y, return_inverse=True)."
+        )
     for what, value in (("y", y_true), (info.subject, y_pred)):
         if not isinstance(value, Tensor):
             raise TypeError(
@@ -56,7 +61,7 @@ def require_tensors(y_true: Any, y_pred: Any, info: OutputInfo, who: str) -> Non
 
 def meets(shape: Sequence[int], other: Sequence[int]) -> bool:
     """Whether two shapes are equal, but for axes of size one that one of them lacks."""
-    if len(shape) == len(other):
+    if len(shape) == len(other) and (len(shape) < 4 or shape[0] != other[0]):  # Masks have their one channel anywhere.
         return tuple(shape) == tuple(other)
     return [size for size in shape if size != 1] == [size for size in other if size != 1]
 
@@ -68,6 +73,8 @@ def match_targets(y_true: Tensor, y_pred: Tensor) -> Tensor:
             advice = "Make them equal: only an axis of size one may be missing."
             if y_pred.ndim > 1 and label_axes(y_true, y_pred):
                 advice += " For class labels, use sparse_categorical_crossentropy and the sparse metrics."
+            elif y_true.ndim > 2 and y_true.movedim(-1, 1).shape == y_pred.shape:
+                advice = "y has its channels last. Pass np.moveaxis(y, -1, 1), or permute the module's output."
             raise ValueError(
                 f"y has shape {tuple(y_true.shape)}, but the module's output has shape {tuple(y_pred.shape)}. {advice}"
             )

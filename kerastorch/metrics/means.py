@@ -11,7 +11,8 @@ from kerastorch.losses.function_loss import in_keras_order, name_of
 from kerastorch.losses.functions import CLASSES
 from kerastorch.losses.loss import BoundLoss, BuiltinLoss
 from kerastorch.losses.outputs import OutputInfo, attach_info
-from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows, match_loosely, match_weights, meets
+from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows, match_weights, meets
+from kerastorch.losses.targets import TargetShaper
 from kerastorch.metrics.metric import BuiltinMetric, Metric, Update, ratio
 
 
@@ -138,7 +139,7 @@ class MeanMetricWrapper(Mean):
 
     def __init__(self, fn: Callable[..., Any], name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
         super().__init__(name or (name_of(fn) if type(self) is MeanMetricWrapper else None), dtype)
-        self._function, self._options = in_keras_order(fn), kwargs
+        self._function, self._options, self._shaped = in_keras_order(fn), kwargs, TargetShaper()
         if isinstance(fn, losses.Loss) or any(fn is function for function in CLASSES):
             self._direction = "down"
 
@@ -146,7 +147,7 @@ class MeanMetricWrapper(Mean):
         info = self._memory.describe(y_pred)
         y_true, y_pred, weights = as_arguments(y_true, y_pred, sample_weight, self.dtype)
         with torch.no_grad():
-            values = self._function(match_loosely(y_true, y_pred), attach_info(y_pred, info), **self._options)
+            values = self._shaped(self._function, y_true, attach_info(y_pred, info), **self._options)
         values, weights = _on_state_device(self, values, weights)
         if values.ndim == 0:
             self.takes_weights = False

@@ -1,5 +1,6 @@
 """The base classes of the metrics: their state, their results and how these are logged."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -12,7 +13,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kerastorch._torch import tree_map
 from kerastorch.losses.loss import snake_case, torch_dtype
 from kerastorch.losses.outputs import OutputInfo, OutputMemory, attach_info
-from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows, drop_ignored, match_loosely, require_tensors
+from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows, drop_ignored, require_tensors
+from kerastorch.losses.targets import TargetShaper
 from kerastorch.protocols import State
 from kerastorch.utils.config import Configurable
 from kerastorch.utils.errors import unknown
@@ -177,13 +179,14 @@ class Metric(Configurable):
         """Decide, from a first batch, all that an update needs. Returns `update(y_true, y_pred, sample_weight)`."""
         if isinstance(y_pred, Tensor):
             self._place(y_pred.device)
+        shaped = TargetShaper(lambda: functools.partial(self.load_state_dict, copy.deepcopy(self.state_dict())))
 
         def update(y_true: Any, y_pred: Any, weights: Any) -> None:
             y_true, y_pred, weights, seen = drop_ignored(y_true, y_pred, weights, info)
             if not count_rows(y_pred):
                 return
             options = {} if weights is None else {"sample_weight": weights}
-            self.update_state(match_loosely(y_true, y_pred), attach_info(y_pred, seen), **options)
+            shaped(self.update_state, y_true, attach_info(y_pred, seen), **options)
 
         return update
 

@@ -19,8 +19,8 @@ from kerastorch.losses.shapes import (
     as_tensor,
     count_rows,
     drop_ignored,
-    match_loosely,
 )
+from kerastorch.losses.targets import TargetShaper
 from kerastorch.metrics.means import Mean, kept_labels
 from kerastorch.metrics.metric import Metric, Update, ratio
 from kerastorch.protocols import State
@@ -87,7 +87,7 @@ class FunctionMetric(KeptRows):
     def __init__(self, function: Callable[..., Any], name: str | None = None, max_bytes: int = 2**26) -> None:
         super().__init__(name or name_of(function))
         self.function, self.max_bytes = function, max_bytes
-        self._ordered = in_keras_order(function)
+        self._ordered, self._shaped = in_keras_order(function), TargetShaper()
         if isinstance(function, Loss) or self.name.endswith(("loss", "error")):
             self._direction = "down"
         self._mean = Mean()  # of the values for each row, or of the scores of the rows that are no longer kept
@@ -96,6 +96,7 @@ class FunctionMetric(KeptRows):
     def settle(self, y_true: Any, y_pred: Any, info: OutputInfo) -> Update:
         self._device = next(leaf.device for leaf in tree_leaves(y_pred) if isinstance(leaf, Tensor))
         self._mean._place(self._device)
+        self._shaped = TargetShaper()
         with torch.no_grad():
             values = self._call(y_true, y_pred, None, info)
         self.takes_weights = values.ndim > 0 or "sample_weight" in parameters_of(self.function)
@@ -103,7 +104,7 @@ class FunctionMetric(KeptRows):
 
     def _call(self, y_true: Any, y_pred: Any, weights: Any, info: OutputInfo) -> Tensor:
         options = {} if weights is None else {"sample_weight": weights}
-        values = self._ordered(match_loosely(y_true, y_pred), attach_info(y_pred, info), **options)
+        values = self._shaped(self._ordered, y_true, attach_info(y_pred, info), **options)
         if isinstance(values, Mapping | tuple) or values is None:
             raise TypeError(f"{self.name} must return a number or a tensor, not a {type(values).__name__}.")
         return as_tensor(values).detach().to(self._mean.total.device)

@@ -168,6 +168,7 @@ def _roots(squares: list[Tensor], epsilon: float) -> list[Tensor]:
 def _rates(squares: list[Tensor], epsilon: float, rate: Tensor) -> list[Tensor]:
     """Each weight's own rate, `rate / sqrt(square + epsilon)`, with one temporary a tensor."""
     rates = foreach.add(squares, epsilon)
-    foreach.rsqrt_(rates)
+    foreach.sqrt_(rates)
+    foreach.reciprocal_(rates)  # PyTorch 2.11 has no rsqrt over lists of sharded tensors.
     foreach.mul_(rates, rate)
     return rates

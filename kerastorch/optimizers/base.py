@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from kerastorch._torch import foreach
 from kerastorch.optimizers import checks, clipping, schedules
+from kerastorch.optimizers.readings import Count, Rate
 from kerastorch.optimizers.slots import SlotStore
 from kerastorch.optimizers.tensors import Slot, as_real, gathered
 from kerastorch.protocols import State, Stateful
@@ -112,12 +113,12 @@ class Optimizer(Configurable, SlotStore):
     @property
     def iterations(self) -> int:
         """The number of updates so far, as in Keras. Under accumulation, `steps` counts the batches."""
-        return self.updates
+        return Count(self.updates)
 
     @property
     def learning_rate(self) -> float:
         """The rate of the next step. Set it to a number or to a schedule."""
-        return self._get_rate() if self.schedule is None else _evaluate(self.schedule, self.steps)
+        return Rate.of(self, self._get_rate() if self.schedule is None else _evaluate(self.schedule, self.steps))
 
     @learning_rate.setter
     def learning_rate(self, rate: LearningRate) -> None:
@@ -165,8 +166,8 @@ class Optimizer(Configurable, SlotStore):
     def get_config(self) -> dict[str, Any]:
         """The current settings, as `from_config` takes them."""
         config = {name: getattr(self, name) for name in self._argument_names() if hasattr(self, name)}
-        if self.schedule is not None:
-            config["learning_rate"] = self.schedule
+        if self.schedule is not None or "learning_rate" in config:
+            config["learning_rate"] = self._get_rate() if self.schedule is None else self.schedule
         return config | ({"exclude_from_weight_decay": self._no_decay} if self._no_decay else {})
 
     @classmethod

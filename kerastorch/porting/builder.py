@@ -22,7 +22,7 @@ MAX_STEPS = 200_000
 _MODULE_ATTRIBUTES = {
     *dir(nn.Module()),
     *("regularization_loss", "apply_constraints", "reset_states", "input_names", "output_names"),
-    *("get_config", "from_config", "initialize", "read_keras_weights", "convert_weights"),
+    *("get_config", "from_config", "initialize", "read_keras_weights", "convert_weights", "make_example_input"),
 }
 
 

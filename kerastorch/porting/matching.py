@@ -132,4 +132,5 @@ def _descend(path: str, node: Tree, folder: str) -> tuple[str, Tree]:
 
 
 def _class_key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.rpartition(">")[2]).lower()
+    """What a class's name and its group's have in common. One of Keras's classes has two spellings."""
+    return re.sub(r"[\W_]", "", name.rpartition(">")[2]).lower().replace("groupedquery", "groupquery")

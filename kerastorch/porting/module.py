@@ -158,6 +158,14 @@ class PortedModule(NestedModel):
             if isinstance(module, layers.LSTM | layers.GRU | layers.SimpleRNN):
                 module.reset_states()
 
+    def make_example_input(self, device: torch.device) -> Any:
+        """Zeros to call the module on, for `summary` and `export`, or None if Keras's shapes leave a size open."""
+        if any(None in item.shape[1:] for item in self._inputs):
+            return None
+        shapes = [[size or 2 for size in item.shape] for item in self._inputs]
+        zeros = [torch.zeros(s, dtype=item.dtype, device=device) for s, item in zip(shapes, self._inputs, strict=True)]
+        return zeros[0] if len(zeros) == 1 else tuple(zeros)
+
     def get_config(self) -> dict[str, Any]:
         """The architecture, as Keras wrote it."""
         return {"architecture": self._architecture, "version": self._release.version, "backend": self._release.backend}

@@ -29,16 +29,13 @@ _NOT_IN_KERAS_2 = {
     "r2_score",
 }
 _NOT_IN_KERAS_2 |= {"rmse", "root_mean_squared_error"}
-_OLD_SETTINGS = {"decay", "schedule_decay"}
 
 
 def compile_arguments(config: Any, translation: Translation, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `Model.compile`, from an archive's compile_config or an .h5 file's training_config."""
     config, names = decode(config), translation.output_names
-    if not translation.release.since(3):
-        for item in tree_leaves([config.get(key) for key in ("loss", "metrics", "weighted_metrics")], _is_object):
-            if (name := class_and_options(_unwrapped(item))[0]) in _NOT_IN_KERAS_2 and name not in custom_objects:
-                raise _unknown("function", name)
+    for item in tree_leaves([config.get(key) for key in ("loss", "metrics", "weighted_metrics")], _is_object):
+        _refuse_namesake(_unwrapped(item), translation.release, custom_objects)
     arguments = {
         "optimizer": _optimizer(described_optimizer(config), translation.release, custom_objects),
         "loss": _each(config.get("loss"), lambda item: _loss(item, custom_objects)),
@@ -55,7 +52,7 @@ def compile_arguments(config: Any, translation: Translation, custom_objects: Map
 
 def has_old_optimizer(config: Any) -> bool:
     """Whether the optimizer is of the kind that Keras had until 2.10, and kept as "legacy" until 2.15."""
-    return bool(class_and_options(described_optimizer(config))[1].values.keys() & _OLD_SETTINGS)
+    return "use_ema" not in class_and_options(described_optimizer(config))[1].values
 
 
 def described_optimizer(config: Any) -> Any:
@@ -65,6 +62,14 @@ def described_optimizer(config: Any) -> Any:
     return (
         options.get("inner_optimizer") or options["optimizer"] if kind.startswith("LossScaleOptimizer") else described
     )
+
+
+def _refuse_namesake(described: Any, release: Release, custom_objects: Mapping[str, Any]) -> None:
+    """An author's own function may have the name of one of ours, and compute something else."""
+    name = class_and_options(described)[0]
+    own = _is_object(described) and described.get("module") == "builtins" if release.since(3) else name in _NOT_IN_KERAS_2
+    if own and name not in custom_objects:
+        raise _unknown("loss or metric", name)
 
 
 def _is_object(value: Any) -> bool:
@@ -86,7 +91,7 @@ def _build(what: str, described: Any, package: ModuleType, custom_objects: Mappi
     found = custom_objects.get(kind)
     if found is None:
         home = described.get("module") if isinstance(described, Mapping) else None
-        if home and home.partition(".")[0] not in KERAS_PACKAGES:
+        if home and home.partition(".")[0] not in (*KERAS_PACKAGES, "builtins"):
             raise _unknown(what, kind)
         if kind not in package.__all__ or not isinstance(getattr(package, kind), type):
             return kind
@@ -142,7 +147,7 @@ def _optimizer(described: Any, release: Release, custom_objects: Mapping[str, An
         settings["learning_rate"] = _build("schedule", rate, schedules, custom_objects)
         if isinstance(settings["learning_rate"], str):
             raise _unknown("schedule", settings["learning_rate"])
-    if kind not in custom_objects and settings.keys() & _OLD_SETTINGS:
+    if kind not in custom_objects and "use_ema" not in settings:
         _update_old_settings(kind, settings, release)
     if not isinstance(described, Mapping):
         return optimizers.get(described)

@@ -18,9 +18,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.flop_counter import FlopCounterMode
 
 import kerastorch as kt
-from kerastorch.engine.fast import rewriting, traced
+from kerastorch.engine.fast import memory, rewriting, traced
 from kerastorch.engine.fast.recording import record
 
 SPARSE = "sparse_categorical_crossentropy"
@@ -398,3 +399,26 @@ def test_the_path_that_a_fit_reports_is_that_of_training():
     model.compile("sgd", "mse")
     model.fit(*data, 1, verbose=0, validation_data=data)
     assert "depends on a tensor's values" in model.execution_path
+
+
+def test_large_models_do_not_pile_up_in_a_loop(monkeypatch):
+    monkeypatch.setattr(memory, "ELEMENTS_WORTH_COLLECTING", 50)
+    modules = weakref.WeakSet()
+    for _ in range(4):
+        model = kt.Model(Net(), device="cpu")
+        modules.add(model.module)
+        assert len(modules) <= 2
+        model.compile("adam", SPARSE)
+        model.fit(torch.randn(48, 4), np.arange(48) % 3, 16, verbose=0)
+        gc.collect()  # As in any long fit, the model reaches the oldest generation.
+
+
+def test_a_fit_under_a_flop_counter_counts_each_step():
+    def flops(epochs, **options):
+        model = kt.Model(Net(), device="cpu")
+        model.compile("adam", SPARSE, **options)
+        with FlopCounterMode(display=False) as counter:
+            model.fit(torch.randn(48, 4), np.arange(48) % 3, 16, epochs, 0)
+        return counter.get_total_flops()
+
+    assert flops(2) == flops(2, run_eagerly=True) > flops(1)

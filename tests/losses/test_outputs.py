@@ -80,7 +80,8 @@ ENDINGS = [
     ("unclear", lambda t: t.softmax(1) + t.softmax(1)),
     ("unclear", lambda t: t + t.sigmoid()),
     ("unclear", lambda t: t / t.sum()),
-    ("unclear", lambda t: t.softmax(1) @ t.softmax(1)),
+    ("unclear", lambda t: t.sigmoid() @ t.sigmoid()),
+    ("unclear", lambda t: t.softmax(1) + 0.1),
     ("unclear", lambda t: torch.cat([t, t.sigmoid()], 1)),
 ]
 

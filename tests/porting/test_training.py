@@ -82,7 +82,7 @@ def test_a_custom_loss_is_asked_for(tmp_path):
     model.compile("sgd", quartic)
     with quiet():
         model.save(path := tmp_path / "model.keras")
-    with pytest.raises(ValueError, match=r"loss 'quartic'.*custom_objects.*compile=False"):
+    with pytest.raises(ValueError, match=r"'quartic'.*custom_objects.*compile=False"):
         kt.load_model(path)
     assert not kt.load_model(path, compile=False).compiled
     x = example(model)

@@ -1,15 +1,33 @@
-"""Keeps glibc from handing each step's activations back to the kernel, only to fault them in again a moment later."""
+"""When memory goes back: not between steps, only to be faulted in again, but soon after a large model is dropped."""
 
 import ctypes
 import functools
+import gc
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import nn
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 _MEGABYTE = 1 << 20
+ELEMENTS_WORTH_COLLECTING = 1 << 23
+_uncollected = 0  # parameters' elements, of the models made since the last collection
+
+
+def make_room(module: nn.Module) -> None:
+    """Free the models that were dropped before this one, if they may be large.
+
+    A model is in cycles with its History and its plans, and Python's collector counts objects and not bytes, so a
+    loop over folds would hold a dozen models with their optimizers' slots.
+    """
+    global _uncollected
+    if _uncollected >= ELEMENTS_WORTH_COLLECTING and gc.isenabled():
+        gc.collect()
+        _uncollected = 0
+    _uncollected += sum(p.numel() for p in module.parameters() if not nn.parameter.is_lazy(p))
 
 
 @functools.cache
