@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 from torch import nn
 
 import kerastorch as kt
@@ -30,12 +30,15 @@ def build(X, y, loss="categorical_crossentropy", outputs=None, ending=nn.Identit
     return model
 
 
-@parametrize_with_checks(
-    [
-        kind(build, model_kwargs={"loss": loss}, fit_kwargs={"epochs": 2, "verbose": 0}, random_state=0)
-        for kind, loss in ((SKLearnClassifier, "ce"), (SKLearnRegressor, "mse"), (SKLearnTransformer, "mse"))
-    ]
-)
+def checks():
+    """scikit-learn's own ids for these hold an address, which differs between pytest's workers."""
+    for kind, loss in ((SKLearnClassifier, "ce"), (SKLearnRegressor, "mse"), (SKLearnTransformer, "mse")):
+        wrapper = kind(build, model_kwargs={"loss": loss}, fit_kwargs={"epochs": 2, "verbose": 0}, random_state=0)
+        for estimator, check in estimator_checks_generator(wrapper):
+            yield pytest.param(estimator, check, id=f"{kind.__name__}-{getattr(check, 'func', check).__name__}")
+
+
+@pytest.mark.parametrize(("estimator", "check"), list(checks()))
 def test_estimator_checks(estimator, check):
     check(estimator)
 
