@@ -120,19 +120,16 @@ class Model(Steps, Weights):
         elif validation_split:
             arrays, held_out = data.split_validation(*arrays, validation_split)
         with ExitStack() as stack:
-            options = {"batch_size": batch_size, "steps": steps, "shuffle": shuffle, "loader_options": loader_options}
-            phase, stream = stack.enter_context(jobs.opened(self, Purpose.FIT, arrays, class_weight, **options))
+            training = jobs.opened(
+                self, Purpose.FIT, arrays, batch_size, steps, loader_options, shuffle=shuffle, class_weight=class_weight
+            )
+            phase, stream = stack.enter_context(training)
             params = {"verbose": verbose, "epochs": epochs, "steps": steps or stream.steps}
             hooks = stack.enter_context(closing(CallbackList(callbacks, True, verbose != 0, self, **params)))
             validate = None
             if held_out is not None:
-                options |= {
-                    "batch_size": validation_batch_size or batch_size,
-                    "steps": validation_steps,
-                    "shuffle": False,
-                }
-                options["loader_options"] = data.validation_options(loader_options)
-                validation = stack.enter_context(jobs.opened(self, Purpose.EVALUATE, held_out, **options))
+                reading = validation_batch_size or batch_size, validation_steps, data.validation_options(loader_options)
+                validation = stack.enter_context(jobs.opened(self, Purpose.EVALUATE, held_out, *reading))
                 validate = partial(jobs.evaluate, *validation, hooks, validation_steps)
             stack.callback(setattr, self, "run", self.run)
             self.stop_training = False
@@ -158,10 +155,10 @@ class Model(Steps, Weights):
         """The loss and metrics over the data: one number, a list in the order of `metrics_names`, or a dict."""
         self._require_compiled("evaluate")
         steps = optional_number("steps", steps)
-        options: dict[str, Any] = {"batch_size": batch_size, "steps": steps, "loader_options": loader_options}
+        job = jobs.opened(self, Purpose.EVALUATE, (x, y, sample_weight), batch_size, steps, loader_options)
         with (
             jobs.aside(self),
-            jobs.opened(self, Purpose.EVALUATE, (x, y, sample_weight), **options) as (phase, stream),
+            job as (phase, stream),
             self._callbacks(callbacks, verbose, steps or stream.steps) as hooks,
         ):
             progress = Progress(lambda: self.strategy.poll(self.stop_evaluating))
@@ -182,10 +179,10 @@ class Model(Steps, Weights):
         if not (verbose or callbacks or steps) and jobs.is_one_batch(x, batch_size):
             return self.predict_on_batch(x, activation=activation)
         steps = optional_number("steps", steps)
-        options: dict[str, Any] = {"batch_size": batch_size, "steps": steps, "loader_options": loader_options}
+        job = jobs.opened(self, Purpose.PREDICT, (x, None, None), batch_size, steps, loader_options)
         with (
             jobs.aside(self),
-            jobs.opened(self, Purpose.PREDICT, (x, None, None), **options) as (phase, stream),
+            job as (phase, stream),
             self._callbacks(callbacks, verbose, steps or stream.steps) as hooks,
         ):
             return jobs.predict(phase, stream, hooks, steps, self._activation(activation))
@@ -200,8 +197,7 @@ class Model(Steps, Weights):
         loader_options: Mapping[str, Any] | None = None,
     ) -> Iterator[Any]:
         """As `predict`, but yields one batch at a time, for outputs that would not fit in memory."""
-        options: dict[str, Any] = {"batch_size": batch_size, "steps": steps, "loader_options": loader_options}
-        with jobs.opened(self, Purpose.PREDICT, (x, None, None), **options) as (_, stream):
+        with jobs.opened(self, Purpose.PREDICT, (x, None, None), batch_size, steps, loader_options) as (_, stream):
             for batch in islice(stream.batches(), steps):
                 yield jobs.predict_batch(self, batch, self._activation(activation), stream.shard)
 

@@ -23,18 +23,27 @@ from kerastorch.engine.shared import new_phase
 from kerastorch.utils.randomness import preserved_random_state
 
 _ALONE = nullcontext()
-_DATA_PURPOSES = {Purpose.FIT: "fit", Purpose.EVALUATE: "evaluate", Purpose.PREDICT: "predict"}
+_DATA_PURPOSES: dict[Purpose, Any] = {Purpose.FIT: "fit", Purpose.EVALUATE: "evaluate", Purpose.PREDICT: "predict"}
 
 
 @contextmanager
 def opened(
-    model: Any, purpose: Purpose, arrays: Batch, class_weight: Mapping[int, float] | None = None, **options: Any
+    model: Any,
+    purpose: Purpose,
+    arrays: Batch,
+    batch_size: int | None = None,
+    steps: int | None = None,
+    loader_options: Mapping[str, Any] | None = None,
+    *,
+    shuffle: bool | str = False,
+    class_weight: Mapping[int, float] | None = None,
 ) -> Iterator[tuple[Phase, data.Stream]]:
     """A stream over the data, and a phase that is planned on its first batch."""
     strategy = model._runtime.strategy
     if purpose is Purpose.PREDICT:
         arrays = _with_rows_stacked(model._runtime, arrays[0]), None, None
     shard = data.Shard(strategy.rank, strategy.size, strategy.gather)
+    options: Any = {"batch_size": batch_size, "steps": steps, "shuffle": shuffle, "loader_options": loader_options}
     stream = data.open_stream(*arrays, purpose=_DATA_PURPOSES[purpose], device=strategy.device, shard=shard, **options)
     try:
         first = stream.peek()
@@ -46,7 +55,7 @@ def opened(
         if purpose is Purpose.FIT:
             stream.join_single_row = phase.refuses_single_row
         else:
-            phase.path.expect(options["steps"] or stream.steps or 0)
+            phase.path.expect(steps or stream.steps or 0)
         phase.fed_by_user = not stream.in_memory or model._overrides("prepare_batch")
         with phase.job(is_fit=purpose is Purpose.FIT):
             yield phase, stream

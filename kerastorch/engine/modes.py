@@ -63,7 +63,8 @@ class Modes:
 def apply_trainable_flags(modules: Iterable[nn.Module]) -> None:
     """Turn Keras's `layer.trainable = False`, which PyTorch ignores, into `requires_grad`. Outer layers go first."""
     for module in modules:
-        if type(module.__dict__.get("trainable")) is bool and not _uses_trainable(type(module)):
+        kind: type = type(module)
+        if type(module.__dict__.get("trainable")) is bool and not _uses_trainable(kind):
             set_trainable(module, module.__dict__.pop("trainable"))
 
 

@@ -76,7 +76,7 @@ class Objective:
     def penalties(self, module: nn.Module) -> list[tuple[Callable[[Tensor], Tensor], Tensor]]:
         """Each regularizer, with each parameter that its pattern matches."""
         parameters = dict(module.named_parameters())
-        found = []
+        found: list[tuple[Callable[[Tensor], Tensor], Tensor]] = []
         for pattern, regularizer in self.regularizers.items():
             names = fnmatch.filter(parameters, pattern)
             if not names:

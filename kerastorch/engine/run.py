@@ -96,7 +96,7 @@ class Run(Progress):
         """Raise `exception` at the next step boundary, once the callbacks have had their `on_interrupt`."""
         self._interruption = exception
 
-    def should_stop(self) -> bool:  # type: ignore[override]
+    def should_stop(self) -> bool:
         self.resumed = False
         if not self.phase.runtime.strategy.poll(self.model.stop_training or self._interruption is not None):
             return False

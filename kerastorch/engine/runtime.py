@@ -144,7 +144,8 @@ class Runtime:
         else:
             terms = []
             for name, scale, bound, route in phase.plan.losses or phase.plan.settle_losses(y, y_pred, weight):
-                terms.append((name, scale, *bound(*route.select(y, y_pred, weight))))
+                value, count = bound(*route.select(y, y_pred, weight))
+                terms.append((name, scale, value, count))
         if phase.penalties or phase.own_penalties:
             penalties = [penalize(self.strategy.whole(p)) for penalize, p in phase.penalties if p.requires_grad]
             penalties += [penalty for penalize in phase.own_penalties if (penalty := penalize()) is not None]
