@@ -46,8 +46,8 @@ class RMSprop(RuleOptimizer):
         if self.centered:
             means = group.slots["average_gradient"]
             foreach.lerp_(means, grads, 1 - self.rho)
-            # Under a steady gradient, rounding can take the variance below 0.
-            spreads = foreach.clamp_min(foreach.addcmul(spreads, means, means, value=-1), 0)
+            spreads = foreach.addcmul(spreads, means, means, value=-1)
+            foreach.clamp_min_(spreads, 0)  # Under a steady gradient, rounding can take the variance below 0.
         rates = _rates(spreads, self.epsilon, group.scalars["rate"])
         if self.momentum:
             foreach.mul_(group.slots["momentum"], self.momentum)

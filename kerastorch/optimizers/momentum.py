@@ -65,7 +65,8 @@ class Lion(RuleOptimizer):
         return {"momentum": Slot()}
 
     def _step(self, group: Group, grads: list[Tensor]) -> None:
-        directions = foreach.lerp(group.slots["momentum"], grads, 1 - self.beta_1)
-        foreach.sign_(directions)
+        # One by one, since PyTorch 2.11 has neither operation over lists of sharded tensors.
+        pairs = zip(group.slots["momentum"], grads, strict=True)
+        directions = [momentum.lerp(grad, 1 - self.beta_1).sign_() for momentum, grad in pairs]
         subtract_scaled_(group.weights, directions, group.scalars["rate"])
         foreach.lerp_(group.slots["momentum"], grads, 1 - self.beta_2)

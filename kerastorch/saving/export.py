@@ -3,7 +3,7 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -26,14 +26,19 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _TRACED_ROWS, _CHECKED_ROWS = 2, (1, 3)
 
 
-class _Activated(nn.Module):
-    def __init__(self, module: nn.Module, activation: Callable[[Any], Any] | None) -> None:
-        super().__init__()
-        self.module, self.activation = module, activation
+def _activated(module: nn.Module, activation: Callable[[Any], Any] | None, keywords: Iterable[str]) -> nn.Module:
+    class Activated(nn.Module):
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            outputs = self.get_submodule("module")(*args, **kwargs)
+            return outputs if activation is None else activation(outputs)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        outputs = self.module(*args, **kwargs)
-        return outputs if self.activation is None else self.activation(outputs)
+    # PyTorch 2.11 cannot match dynamic shapes to `**kwargs`, so the signature names them.
+    *positional, _ = inspect.signature(Activated.forward).parameters.values()
+    named = [inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in keywords]
+    vars(Activated.forward)["__signature__"] = inspect.Signature(positional + named)
+    wrapper = Activated()
+    wrapper.add_module("module", module)
+    return wrapper
 
 
 def export_model(
@@ -63,8 +68,8 @@ def export_model(
     for package in ("onnx", "onnxscript", *(["onnxruntime"] if verify else [])) if format == "onnx" else ():
         require(package, "onnx")
     inner = unwrap(model.module)
-    module = _Activated(inner, activation)
     arguments = _without_targets(inner, model.forward_arguments(x))
+    module = _activated(inner, activation, arguments[1])
 
     def write() -> None:
         with _inferring(module), atomic_write(path, overwrite) as temporary:

@@ -29,7 +29,7 @@ class Kernels(TorchFunctionMode):
         self.used: set[str] = set()
         self.swaps = 0
         self._relaid = False
-        self._handlers: dict[Any, Callable[..., Any]] = {F.dropout: self._dropout}
+        self._handlers: dict[Any, Any] = {F.dropout: self._dropout}
         if first_order:
             self._handlers[torch.gru] = self._gru
         if linear.onednn_is_faster():

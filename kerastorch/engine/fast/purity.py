@@ -29,7 +29,13 @@ _SCALARS = (type(None), bool, int, float, complex, str, bytes)
 _IMMUTABLE = (*_SCALARS, enum.Enum, range, slice, np.generic, torch.dtype, torch.device, torch.memory_format)
 _PURE_PACKAGES = {"torch", "math", "cmath", "operator", "_operator", "typing", "abc", "itertools", "builtins", "numpy"}
 _PURE_PACKAGES |= {"functools", "_functools", "collections"}
-_IMPURE_PARTS = ("torch.utils", "torch.autograd", "torch._dynamo", "torch._functorch", "torch.jit._script")
+_IMPURE_PARTS: tuple[str, ...] = (
+    "torch.utils",
+    "torch.autograd",
+    "torch._dynamo",
+    "torch._functorch",
+    "torch.jit._script",
+)
 _IMPURE_PARTS += ("torch.distributed", "torch.nn.parallel", "torch.ao", "torch.random", "numpy.random")
 _GRAD_MODES = ("torch.autograd.grad_mode", "torch.utils._contextlib")
 _RECORDS = (types.SimpleNamespace, argparse.Namespace)

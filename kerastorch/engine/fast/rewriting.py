@@ -27,7 +27,7 @@ def pool_before_relu(graph: fx.Graph) -> None:
         targets = [aten.max_pool2d_with_indices_backward.default, aten.threshold_backward.default]
         if later and not ([user.target for user in later] == targets and list(later[0].users) == later[1:]):
             continue
-        pooled, indices = sorted(pool.users, key=lambda user: user.args[1])  # type: ignore[arg-type, return-value]
+        pooled, indices = sorted(pool.users, key=lambda user: user.args[1])
         if not set(indices.users) <= set(later):  # Among negative inputs, another one wins.
             continue
         if any(aliases_input(user.target) and user.target not in _VIEWS for user in pooled.users):
