@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import attrgetter
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -150,6 +150,16 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     weight = weight if weight.t().is_contiguous() else weight.contiguous()
     bias = None if bias is None else bias.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+# A softmax that gives zeros where all of a row is masked.
+safe_softmax = torch.ops.aten._safe_softmax.default
+
+
+def opened_up(function: Any) -> Any:
+    """A function of `torch.nn.functional` that a function mode sees as the calls inside it, and not as one."""
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__)
 
 
 def module_slots(module: nn.Module) -> SimpleNamespace:

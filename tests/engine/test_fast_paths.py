@@ -133,6 +133,27 @@ def test_quick_dropout_drops_at_its_rate_and_follows_the_seed(rate):
     assert torch.equal(torch.autograd.grad(first.sum(), x)[0], first)
 
 
+@pytest.mark.parametrize("kind", ["none", "causal", "boolean", "added", "module"])
+def test_attention_with_quick_dropout_matches_pytorchs_when_none_is_dropped(kind, monkeypatch):
+    rates = []
+    monkeypatch.setattr(kernels.dropout, "dropout", lambda x, rate: rates.append(rate) or x)
+    x, seen = torch.randn(16, 2, 32, 8, requires_grad=True), torch.rand(32, 32) < 0.5
+    seen[3] = False
+    options = {"causal": {"is_causal": True}, "boolean": {"attn_mask": seen, "scale": 0.2}}
+    options["added"] = {"attn_mask": torch.randn(32, 32).where(seen, -torch.inf)}
+    layer = nn.MultiheadAttention(8, 2, batch_first=True)
+
+    def attend(rate):
+        if kind != "module":
+            return F.scaled_dot_product_attention(x, x.flip(2), x.cos(), dropout_p=rate, **options.get(kind, {}))
+        layer.dropout = rate
+        return layer(*[x[:, 0]] * 3, key_padding_mask=seen[:16], need_weights=False)[0]
+
+    outputs = attend(0.0), kernels.Kernels(True, True).call(attend, [0.25], {})
+    torch.testing.assert_close(*[(y, torch.autograd.grad(y.sin().sum(), x)) for y in outputs], rtol=1e-4, atol=1e-5)
+    assert rates == [0.25]
+
+
 def test_a_hook_that_keeps_activations_sees_pytorchs_layout():
     kept = []
 

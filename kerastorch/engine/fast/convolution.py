@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,39 +22,32 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
-def on_tiny_maps(x: Tensor, weight: Tensor, bias: Tensor | None, stride: Pair, padding: Pair, size: Pair) -> Tensor:
-    """A convolution with a few output positions, as matrix products that skip the taps which see only padding.
+def on_tiny_maps(
+    x: Tensor, weight: Tensor, stride: Pair, padding: Pair, size: Pair, product: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """A convolution with a few output positions, as `product(patches, kernels)`, which is a linear layer.
 
-    oneDNN's weight gradient takes up to thirty times the arithmetic's time on such maps.
+    On such maps oneDNN spends several times the arithmetic's time on laying out the weights.
     """
     rows, channels, height, width = x.shape
-    if size == (1, 1):
-        seen = weight[:, :, padding[0] : padding[0] + height, padding[1] : padding[1] + width]
-        x = x[:, :, : seen.shape[2], : seen.shape[3]]
-        return F.linear(x.flatten(1), seen.flatten(1).contiguous(), bias)[:, :, None, None]
-    taps, sources, sums = _connections((height, width), (weight.shape[2], weight.shape[3]), stride, padding, size)
-    kernels = (taps @ weight.reshape(-1, taps.shape[1]).t()).view(len(sources), -1, channels)
-    inputs = x.permute(2, 3, 0, 1).reshape(-1, rows, channels).index_select(0, sources)
-    products = torch.bmm(inputs, kernels.transpose(1, 2))
-    y = products.new_zeros(size[0] * size[1], *products.shape[1:]).index_add(0, sums, products)
-    y = y.view(*size, rows, -1).permute(2, 3, 0, 1)
-    return (y if bias is None else y + bias[:, None, None]).contiguous(memory_format=torch.channels_last)
-
-
-def _connections(shape: Pair, kernel: Pair, stride: Pair, padding: Pair, size: Pair) -> tuple[Tensor, Tensor, Tensor]:
-    """For each tap that meets a real input: the tap (one-hot), the input position and the output position."""
-    taps, sources, sums = torch.tensor(_list_connections(shape, kernel, stride, padding, size))
-    return torch.eye(kernel[0] * kernel[1], dtype=torch.float32)[taps], sources, sums
+    if (height, width) == size == (1, 1):  # Every tap but one sees only padding.
+        tap = weight.flatten(2)[:, :, padding[0] * weight.shape[3] + padding[1]]
+        return product(x.flatten(1), tap.contiguous())[:, :, None, None]
+    positions = F.pad(x.permute(2, 3, 0, 1).reshape(height * width, -1), (0, 0, 0, 1))
+    sources = torch.tensor(_sources((height, width), (weight.shape[2], weight.shape[3]), stride, padding, size))
+    patches = positions.index_select(0, sources).view(size[0] * size[1], -1, rows * channels).transpose(1, 2)
+    y = product(patches.reshape(size[0] * size[1] * rows, -1), weight.flatten(1))
+    return y.view(*size, rows, -1).permute(2, 3, 0, 1).contiguous(memory_format=torch.channels_last)
 
 
 @functools.lru_cache(maxsize=256)
-def _list_connections(shape: Pair, kernel: Pair, stride: Pair, padding: Pair, size: Pair) -> list[Any]:
+def _sources(shape: Pair, kernel: Pair, stride: Pair, padding: Pair, size: Pair) -> list[int]:
+    """The input position that each tap sees from each output position. Padding is the one after the last."""
     found = []
     for row, column, down, across in itertools.product(*map(range, (*size, *kernel))):
         top, left = row * stride[0] + down - padding[0], column * stride[1] + across - padding[1]
-        if 0 <= top < shape[0] and 0 <= left < shape[1]:
-            found.append((down * kernel[1] + across, top * shape[1] + left, row * size[1] + column))
-    return list(zip(*found, strict=True))
+        found.append(top * shape[1] + left if 0 <= top < shape[0] and 0 <= left < shape[1] else shape[0] * shape[1])
+    return found
 
 
 class SequenceConvolution(torch.autograd.Function):
@@ -96,26 +91,32 @@ def _sparse_backward(grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool) -> 
     rows, channels, _, length = x.shape
     filters, width = weight.shape[0], weight.shape[3]
     windows = length - width + 1
-    flat = grad.permute(0, 2, 3, 1).reshape(-1)
-    found = torch.from_numpy((flat.numpy() != 0).nonzero()[0])
+    # The indices are worked out in NumPy, which is several times as quick on arrays this small.
+    flat = grad.permute(0, 2, 3, 1).reshape(-1).numpy()
+    found = np.flatnonzero(flat != 0)
     if len(found) * 8 > len(flat):
         return _dense_backward(grad, x, weight, needs_x)
-    values, window, chosen = flat[found], found // filters, found % filters
+    values, window = flat[found], found // filters
+    chosen, starts = found - window * filters, window + window // windows * (width - 1)
     steps = x.permute(0, 2, 3, 1).reshape(-1, channels)
-    starts = window + window // windows * (width - 1)
-    order = chosen.argsort(stable=True)
-    bags = torch.searchsorted(chosen[order], torch.arange(filters))
-    starts, by_filter = starts[order], values[order]
-    taps = [F.embedding_bag(starts, steps[i:], bags, mode="sum", per_sample_weights=by_filter) for i in range(width)]
-    weight_grad = torch.stack(taps, 2).unsqueeze(2)
+    order = chosen.astype(np.min_scalar_type(filters)).argsort(kind="stable")
+    by_filter = _row_sums(starts[order], values[order], chosen, filters)
+    weight_grad = torch.stack([by_filter(steps[tap:]) for tap in range(width)], 2).unsqueeze(2)
     if not needs_x:
         return x.new_empty(0), weight_grad
-    bags = torch.searchsorted(window, torch.arange(rows * windows))
-    x_grad = x.new_zeros(rows, length, channels)
-    for tap, kernel in enumerate(weight.squeeze(2).permute(2, 0, 1).contiguous()):
-        spread = F.embedding_bag(chosen, kernel, bags, mode="sum", per_sample_weights=values)
-        x_grad[:, tap : tap + windows] += spread.view(rows, windows, channels)
-    return x_grad.unsqueeze(1).permute(0, 3, 1, 2), weight_grad
+    by_start = _row_sums(chosen, values, starts, rows * length)
+    first, *later = weight.squeeze(2).permute(2, 0, 1).contiguous()
+    x_grad = by_start(first)
+    for tap, kernel in enumerate(later, 1):
+        x_grad[tap:].add_(by_start(kernel)[:-tap])
+    return x_grad.view(rows, 1, length, channels).permute(0, 3, 1, 2), weight_grad
+
+
+def _row_sums(picks: np.ndarray, factors: np.ndarray, owners: np.ndarray, sums: int) -> Callable[[Tensor], Tensor]:
+    """A function that adds up `factors * table[picks]` for each owner. The picks come in the order of their owners."""
+    counts = np.bincount(owners, minlength=sums)
+    indices, offsets, weights = map(torch.from_numpy, (picks, counts.cumsum() - counts, factors))
+    return lambda table: torch.embedding_bag(table, indices, offsets, per_sample_weights=weights)[0]
 
 
 def _backward_shapes(grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Swaps PyTorch's CPU kernels for quicker ones while a module's forward pass runs. The module itself is not touched."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,16 +10,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._torch import tree_map
+from kerastorch._torch import opened_up, tree_map
 from kerastorch.engine.fast import convolution, dropout, linear, recurrent
 
 # Below these sizes a swap's own Python costs more than it saves.
 MIN_DROPOUT_ELEMENTS = 16_384
 MIN_MAP_ELEMENTS = 8_192
 MIN_TINY_MAP_CHANNEL_PAIRS = 128 * 128
-MIN_LINEAR_PRODUCTS = 8_000_000
+MIN_LINEAR_PRODUCTS = 4_000_000
 MIN_SEQUENCE_PRODUCTS = 1_000_000
 MIN_GRU_STEPS = 8
+_multi_head_attention = opened_up(F.multi_head_attention_forward)
 
 
 class Kernels(TorchFunctionMode):
@@ -29,7 +31,8 @@ class Kernels(TorchFunctionMode):
         self.used: set[str] = set()
         self.swaps = 0
         self._relaid = False
-        self._handlers: dict[Any, Any] = {F.dropout: self._dropout}
+        self._handlers: dict[Any, Any] = {F.dropout: self._dropout, F.scaled_dot_product_attention: self._attention}
+        self._handlers[F.multi_head_attention_forward] = self._multi_head_attention
         if first_order:
             self._handlers[torch.gru] = self._gru
         if linear.onednn_is_faster():
@@ -50,6 +53,9 @@ class Kernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        return self._dispatch(func, *args, **kwargs) if func in self._handlers else func(*args, **kwargs)
+
+    def _dispatch(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         handler = self._handlers.get(func)
         if handler and args and type(args[0]) is Tensor and (result := handler(*args, **kwargs)) is not None:
             return result
@@ -62,9 +68,35 @@ class Kernels(TorchFunctionMode):
         return result
 
     def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor | None:
-        if training and not inplace and 0.01 <= p <= 0.99 and x.numel() >= MIN_DROPOUT_ELEMENTS and _are_plain(x):
+        if training and not inplace and _suits_dropout(p, x.numel()) and _are_plain(x):
             return self._swap("dropout", dropout.dropout(x, p))
         return None
+
+    def _attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        *,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Tensor | None:
+        if enable_gqa or not _are_plain(query, key, value) or min(query.ndim, key.ndim) < 2:
+            return None
+        plain_mask = type(attn_mask) is Tensor and attn_mask.dtype in (torch.bool, torch.float32) and not is_causal
+        scores = query.shape[:-1].numel() * key.shape[-2]
+        if not (attn_mask is None or plain_mask) or not _suits_dropout(dropout_p, scores):
+            return None
+        mask = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril() if is_causal else attn_mask
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        return self._swap("dropout", dropout.attention(query, key, value, mask, dropout_p, scale))
+
+    def _multi_head_attention(self, *args: Any, **kwargs: Any) -> Any:
+        with self:  # So that its products and its dropout are seen.
+            return _multi_head_attention(*args, **kwargs)
 
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
         large = weight.ndim == 2 and x.ndim >= 2 and x.numel() * len(weight) >= MIN_LINEAR_PRODUCTS
@@ -106,12 +138,13 @@ class Kernels(TorchFunctionMode):
     ) -> Tensor | None:
         if x.ndim != 4 or weight.ndim != 4 or x.shape[1] != weight.shape[1] * groups or not _are_plain(x, weight, bias):
             return None
-        wide = len(weight) * weight.shape[1] >= MIN_TINY_MAP_CHANNEL_PAIRS and weight.shape[2:] != (1, 1)
+        wide = len(weight) * weight.shape[1] >= MIN_TINY_MAP_CHANNEL_PAIRS and len(x) > 0 and _fits(bias, weight)
         if wide and groups == 1 and _pair(dilation) == (1, 1) and not isinstance(padding, str):
             steps, margins = _pair(stride), _pair(padding)
             height, width = ((x.shape[2 + i] + 2 * margins[i] - weight.shape[2 + i]) // steps[i] + 1 for i in (0, 1))
             if 0 < height <= 2 and 0 < width <= 2 and margins[0] < weight.shape[2] and margins[1] < weight.shape[3]:
-                y = convolution.on_tiny_maps(x, weight, bias, steps, margins, (height, width))
+                product = functools.partial(self._dispatch, F.linear, bias=bias)
+                y = convolution.on_tiny_maps(x, weight, steps, margins, (height, width), product)
                 return self._swap("convolution on tiny maps", y, True)
         if len(weight) < 8 or len(x) * len(weight) * math.prod(x.shape[2:]) < MIN_MAP_ELEMENTS:
             return None
@@ -167,6 +200,10 @@ def _are_plain(*tensors: Tensor | None) -> bool:
         t is None or (t.dtype is torch.float32 and t.is_cpu and t.layout == torch.strided and not t.is_nested)
         for t in tensors
     )
+
+
+def _suits_dropout(rate: float, elements: int) -> bool:
+    return 0.01 <= rate <= 0.99 and elements >= MIN_DROPOUT_ELEMENTS
 
 
 def _fits(bias: Tensor | None, weight: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from kerastorch.engine.fast.program import Program, describe, watch_step
 from kerastorch.engine.fast.purity import Impure, Watch
 from kerastorch.engine.runtime import Purpose
+from kerastorch.optimizers import Optimizer
 
 if TYPE_CHECKING:
     from kerastorch.engine.phase import Batch, Phase
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 STEPS_THAT_REPAY_RECORDING = {Purpose.FIT: 24, Purpose.EVALUATE: 200, Purpose.PREDICT: 200}
 MAX_PROGRAMS = 16
 MAX_RECORDINGS = 48
+MAX_COMPILED_UPDATE = 1 << 17  # elements of one weight
 
 
 class TracedStep:
@@ -71,8 +73,8 @@ class TracedStep:
         phase, self._stale = self._phase, False
         runtime = phase.runtime
         updates = self.compiles and phase.purpose is Purpose.FIT and not phase.observed
-        updates = updates and not runtime.updater.runs_user_code
-        self._optimizer = runtime.updater.traceable() if updates else None
+        optimizer = runtime.updater.traceable() if updates and not runtime.updater.runs_user_code else None
+        self._optimizer = None if optimizer is None or _is_quicker_alone(optimizer) else optimizer
         place = ("programs", phase.purpose, phase.set_modes, self.compiles, self._optimizer is None)
         self._programs = runtime.cache.setdefault(place, {})
         # The programs were recorded one after another, with no change between, so one speaks for all.
@@ -104,3 +106,8 @@ class TracedStep:
         except Exception as error:  # If the step itself is at fault, its eager run says so.
             raise Impure(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}") from error
         return self._programs[key]
+
+
+def _is_quicker_alone(optimizer: Optimizer) -> bool:
+    """On a CPU, Inductor's loops over large weights lose to PyTorch's, by far where a gradient has another layout."""
+    return any(weight.is_cpu and weight.numel() > MAX_COMPILED_UPDATE for weight in optimizer.parameters)
