@@ -380,6 +380,15 @@ class Model(Steps, Weights):
         return self.optimizers.get("", self.optimizers or None)
 
     @property
+    def loss(self) -> Any:
+        """The `loss` that `compile` was given. A subclass may use the name for something else."""
+        return vars(self).get("loss", self._runtime.objective.arguments["loss"])
+
+    @loss.setter
+    def loss(self, value: Any) -> None:
+        vars(self)["loss"] = value
+
+    @property
     def metrics_names(self) -> list[str]:
         """The names of the numbers that `evaluate` returns."""
         return self._runtime.cache.get("names") or [metric.name for metric in self.metrics]

@@ -11,6 +11,7 @@ from kerastorch import data
 from kerastorch._torch import tree_leaves, uncompiled
 from kerastorch.analysis.trial import has_forward, watch_forward
 from kerastorch.devices.placement import Placement
+from kerastorch.engine.modes import apply_trainable_flags
 from kerastorch.engine.probe import is_lazy, with_settled_integers
 from kerastorch.utils.errors import unknown
 
@@ -34,6 +35,7 @@ def summarize(
     layer_range: Sequence[str] | None,
 ) -> str:
     """The text of `Model.summary`. Shapes come from a pass over `x`, or else over the model's latest batch."""
+    apply_trainable_flags(model.module.modules())
     shapes = _output_shapes(model, x)
     root = uncompiled(model.module)
     rows, counted = {}, set[Tensor]()

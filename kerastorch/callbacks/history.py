@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from kerastorch.analysis.plots import plot_history
 from kerastorch.callbacks.callback import Callback
 from kerastorch.callbacks.reporting import plain
@@ -54,8 +56,17 @@ class History(Callback):
         return plot_history(self.epoch, self.history, keys, path)
 
     def state_dict(self) -> State:
-        return {"epoch": self.epoch, "history": self.history}
+        return {"epoch": _packed(self.epoch), "history": {key: _packed(row) for key, row in self.history.items()}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.epoch = list(state["epoch"])
-        self.history = {key: list(values) for key, values in state["history"].items()}
+        self.epoch = _unpacked(state["epoch"])
+        self.history = {key: _unpacked(values) for key, values in state["history"].items()}
+
+
+def _packed(values: list[Any]) -> Any:
+    """Every backup holds the whole history, and a file takes an array far faster than a long list."""
+    return np.array(values) if len(values) > 32 and set(map(type, values)) in ({float}, {int}) else values
+
+
+def _unpacked(values: Any) -> list[Any]:
+    return values.tolist() if isinstance(values, np.ndarray) else list(values)

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import fnmatch
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -131,8 +131,9 @@ class Plan:
         assigned = outputs.assign("loss", self._objective.losses)
         scales = outputs.assign("loss_weights", self._objective.loss_weights)
         terms: list[LossTerm] = []
-        for name, loss in assigned.items():
-            route = _route(outputs, name, y, weight, len(assigned))
+        keys = _Keys()
+        for name, route in _routes(outputs, assigned, y, weight).items():
+            loss = assigned[name]
             target, prediction, _ = route.select(y, y_pred, weight)
             prefix = f"{name}_" if len(outputs) > 1 and outputs.named else ""
             if isinstance(loss, losses.Sum):
@@ -144,8 +145,7 @@ class Plan:
                 bound = part.settle(target, prediction, info)
                 bound = masked_loss(bound) if has_mask(prediction) else bound
                 infos.append(bound.info)
-                key = _unique(key, [term.name for term in terms])
-                terms.append(LossTerm(key, scale * float(scales.get(name, 1.0)), bound, route))
+                terms.append(LossTerm(keys.take(key), scale * float(scales.get(name, 1.0)), bound, route))
             info = self.infos[name] = losses.combine_infos(infos)
             if info.class_axis is not None:
                 self._objective.class_axis = info.class_axis
@@ -157,12 +157,13 @@ class Plan:
         """Pair the metrics with the outputs, reading each output as its loss does."""
         terms: list[MetricTerm] = []
         outputs = self._outputs(y, y_pred)
+        keys = _Keys("loss", *(term.name for term in self.losses or ()))
         for what, given in (("metrics", self._objective.plain), ("weighted_metrics", self._objective.weighted)):
             if len(self.infos) == 1 < len(outputs) and isinstance(given, list | Metric) and not outputs.lists(given):
                 given = dict.fromkeys(self.infos, given)  # Only one output has a loss, and so a target.
             assigned = _assign_metrics(outputs, what, given)
-            for name, named_metrics in assigned.items():
-                route = _route(outputs, name, y, weight, len(assigned))
+            for name, route in _routes(outputs, assigned, y, weight).items():
+                named_metrics = assigned[name]
                 route = route._replace(weighted=route.weighted and what == "weighted_metrics")
                 target, prediction, _ = route.select(y, y_pred, weight)
                 unread = with_ignored_label(losses.describe_output(prediction, name), target, prediction)
@@ -171,14 +172,13 @@ class Plan:
                     info = _under_own_loss(info, y_pred, target, [metric for _, metric in named_metrics])
                 prefix = f"{name}_" if len(outputs) > 1 and outputs.named else ""
                 for label, metric in named_metrics:
-                    taken = ["loss", *(term.key for term in terms), *(term.name for term in self.losses or ())]
-                    if what == "weighted_metrics" and prefix + label in taken:
+                    if what == "weighted_metrics" and prefix + label in keys.taken:
                         label = f"weighted_{label}"
                     update = metric.settle(target, prediction, info)
                     update = masked_update(update) if has_mask(prediction) else update
                     if route.select(y, y_pred, weight)[2] is not None:
                         metric.require_weights()
-                    terms.append(MetricTerm(_unique(prefix + label, taken), metric, update, route))
+                    terms.append(MetricTerm(keys.take(prefix + label), metric, update, route))
         self._objective.directions |= {term.key: term.metric.direction for term in terms}
         self.metrics = terms if len(outputs) == 1 else sorted(terms, key=lambda term: term.key)
         return self.metrics
@@ -210,13 +210,16 @@ def _under_own_loss(info: OutputInfo, y_pred: Any, target: Any, measured: list[M
     return dataclasses.replace(info, ignore_class=-100) if is_labels else info  # PyTorch's default ignore_index
 
 
-def _route(outputs: Outputs, name: str, y: Any, weight: Any, measured: int) -> Route:
-    whole = len(outputs) == 1 and outputs.keys[name] is None and len(tree_leaves(y)) > 1
-    targets = {name: None} if whole else outputs.locate("y", y)
-    if name not in targets or (measured > 1 and isinstance(y, Tensor)):
-        raise ValueError(f"y has no target for the output {name!r}: {outputs}. Give y an entry for each.")
+def _routes(outputs: Outputs, measured: Collection[str], y: Any, weight: Any) -> dict[str, Route]:
+    if not measured:
+        return {}
+    whole = list(outputs.keys.values()) == [None] and len(tree_leaves(y)) > 1
+    targets = dict.fromkeys(measured) if whole else outputs.locate("y", y)
+    for name in measured:
+        if name not in targets or (len(measured) > 1 and isinstance(y, Tensor)):
+            raise ValueError(f"y has no target for the output {name!r}: {outputs}. Give y an entry for each.")
     weights = outputs.locate("sample_weight", weight)
-    return Route(targets[name], outputs.keys[name], weights.get(name), name in weights)
+    return {name: Route(targets[name], outputs.keys[name], weights.get(name), name in weights) for name in measured}
 
 
 def _assign_metrics(outputs: Outputs, what: str, given: Any) -> dict[str, list[tuple[str, Metric]]]:
@@ -245,6 +248,16 @@ def _labelled(given: Any, label: str | None = None) -> Iterable[tuple[str, Metri
         yield label or given.name, given
 
 
-def _unique(key: str, taken: list[str]) -> str:
-    candidates = (f"{key}_{number}" if number else key for number in range(len(taken) + 1))
-    return next(candidate for candidate in candidates if candidate not in taken)
+class _Keys:
+    """Hands out log keys. One that is taken gets a number, as in Keras."""
+
+    def __init__(self, *taken: str) -> None:
+        self.taken = dict.fromkeys(taken, 0)  # with the last number that each was given
+
+    def take(self, wanted: str) -> str:
+        key = wanted
+        while key in self.taken:
+            self.taken[wanted] += 1
+            key = f"{wanted}_{self.taken[wanted]}"
+        self.taken[key] = 0
+        return key

@@ -13,8 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from kerastorch._torch import tree_map
 from kerastorch.losses.loss import snake_case, torch_dtype
 from kerastorch.losses.outputs import OutputInfo, OutputMemory, attach_info
-from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows, drop_ignored, require_tensors
+from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows, require_tensors
 from kerastorch.losses.targets import TargetShaper
+from kerastorch.metrics.ignoring import IgnoredLabels
 from kerastorch.protocols import State
 from kerastorch.utils.config import Configurable
 from kerastorch.utils.errors import unknown
@@ -180,9 +181,10 @@ class Metric(Configurable):
         if isinstance(y_pred, Tensor):
             self._place(y_pred.device)
         shaped = TargetShaper(lambda: functools.partial(self.load_state_dict, copy.deepcopy(self.state_dict())))
+        without_ignored = IgnoredLabels(self._score_alone)
 
         def update(y_true: Any, y_pred: Any, weights: Any) -> None:
-            y_true, y_pred, weights, seen = drop_ignored(y_true, y_pred, weights, info)
+            y_true, y_pred, weights, seen = without_ignored(y_true, y_pred, weights, info)
             if not count_rows(y_pred):
                 return
             options = {} if weights is None else {"sample_weight": weights}
@@ -244,6 +246,13 @@ class Metric(Configurable):
                 variable.copy_(merged - (len(parts) - 1) * first.cpu() if aggregation == "sum" else merged)
         for index, child in enumerate(self._children()):
             child.merge_state_dicts([state["metrics"][index] for state in states])
+
+    def _score_alone(self, y_true: Tensor, y_pred: Tensor) -> Any:
+        """The result of this one batch. The metric stays as it is."""
+        twin = copy.deepcopy(self)
+        twin.reset_state()
+        TargetShaper(lambda: twin.reset_state)(twin.update_state, y_true, y_pred)
+        return twin.result()
 
     def _running_result(self) -> Any:
         return self.result()

@@ -14,13 +14,9 @@ from kerastorch._torch import tree_leaves, tree_map
 from kerastorch.losses import Loss
 from kerastorch.losses.function_loss import in_keras_order, name_of, parameters_of
 from kerastorch.losses.outputs import OutputInfo, attach_info
-from kerastorch.losses.shapes import (
-    as_arguments,
-    as_tensor,
-    count_rows,
-    drop_ignored,
-)
+from kerastorch.losses.shapes import as_arguments, as_tensor, count_rows
 from kerastorch.losses.targets import TargetShaper
+from kerastorch.metrics.ignoring import IgnoredLabels
 from kerastorch.metrics.means import Mean, kept_labels
 from kerastorch.metrics.metric import Metric, Update, ratio
 from kerastorch.protocols import State
@@ -88,6 +84,7 @@ class FunctionMetric(KeptRows):
         super().__init__(name or name_of(function))
         self.function, self.max_bytes = function, max_bytes
         self._ordered, self._shaped = in_keras_order(function), TargetShaper()
+        self._without_ignored = IgnoredLabels(self._score_alone)
         if isinstance(function, Loss) or self.name.endswith(("loss", "error")):
             self._direction = "down"
         self._mean = Mean()  # of the values for each row, or of the scores of the rows that are no longer kept
@@ -96,7 +93,7 @@ class FunctionMetric(KeptRows):
     def settle(self, y_true: Any, y_pred: Any, info: OutputInfo) -> Update:
         self._device = next(leaf.device for leaf in tree_leaves(y_pred) if isinstance(leaf, Tensor))
         self._mean._place(self._device)
-        self._shaped = TargetShaper()
+        self._shaped, self._without_ignored = TargetShaper(), IgnoredLabels(self._score_alone)
         with torch.no_grad():
             values = self._call(y_true, y_pred, None, info)
         self.takes_weights = values.ndim > 0 or "sample_weight" in parameters_of(self.function)
@@ -108,6 +105,9 @@ class FunctionMetric(KeptRows):
         if isinstance(values, Mapping | tuple) or values is None:
             raise TypeError(f"{self.name} must return a number or a tensor, not a {type(values).__name__}.")
         return as_tensor(values).detach().to(self._mean.total.device)
+
+    def _score_alone(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        return as_tensor(TargetShaper()(self._ordered, y_true, y_pred))
 
     def _add_values(self, y_true: Any, y_pred: Any, weights: Any, info: OutputInfo) -> None:
         values = self._call(y_true, y_pred, None, info)
@@ -140,7 +140,7 @@ class FunctionMetric(KeptRows):
         total, count = torch.zeros_like(self._mean.total), 0.0
         for group in _by_shape(batches):
             joined = join([_map_tensors(lambda part: part.to(self._device), batch) for batch in group])
-            y_true, y_pred, weights, info = drop_ignored(*joined, self._info)
+            y_true, y_pred, weights, info = self._without_ignored(*joined, self._info)
             positions = y_true.numel() if info.class_axis is not None and info.ignore_class is not None else None
             rows = (
                 float(weights.sum()) if weights is not None else count_rows(y_pred) if positions is None else positions

@@ -37,7 +37,7 @@ class Encoder:
     def encode(self, value: Any, place: tuple[Any, ...] = ()) -> Any:
         if len(place) > MAX_DEPTH:
             raise ValueError(f"Cannot save {_name(place[:5])}: it is nested past the limit of {MAX_DEPTH} levels.")
-        if type(value) is int or (type(value) is float and math.isfinite(value)):  # A long History is all these.
+        if type(value) is int or (type(value) is float and math.isfinite(value)):  # The commonest, so it goes first.
             return value
         match value:
             case torch.Tensor(layout=torch.sparse_coo):

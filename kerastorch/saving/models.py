@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from kerastorch.engine.modes import apply_trainable_flags
 from kerastorch.protocols import PathLike, State
 from kerastorch.saving.architecture import describe
 from kerastorch.saving.errors import blaming
@@ -16,18 +17,18 @@ from kerastorch.utils.wrapping import plain_name
 _MODEL_FLAGS = ("compiled", "stop_training", "stop_evaluating", "stop_predicting")
 
 
-def save_model(model: Any, path: PathLike, overwrite: bool = True) -> None:
+def save_model(model: Any, filepath: PathLike, overwrite: bool = True) -> None:
     """Write all that `restore_model` and `load_model` need. Every process calls this, and the main one writes."""
-    state = plain_state(model)
+    state, trainable = plain_state(model), trainable_flags(model.module)
     contents = {
         "model": state,
         "architecture": describe(model.module, state["module"]),
-        "trainable": trainable_flags(model.module),
+        "trainable": trainable,
         "precision": model.precision,
         "compile": model.get_compile_config(),
         "subclass": _describe_subclass(model),
     }
-    on_main_process(model, lambda: write_state(path, contents, overwrite))
+    on_main_process(model, lambda: write_state(filepath, contents, overwrite))
 
 
 def restore_model(model: Any, path: PathLike) -> None:
@@ -45,6 +46,7 @@ def plain_state(model: Any) -> State:
 
 def trainable_flags(module: nn.Module) -> dict[str, bool]:
     """Whether each parameter is trained, by plain name."""
+    apply_trainable_flags(module.modules())
     return {plain_name(module, name): p.requires_grad for name, p in module.named_parameters(remove_duplicate=False)}
 
 

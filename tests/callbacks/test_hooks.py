@@ -115,3 +115,12 @@ def test_a_history_that_is_reused_forgets_the_last_model():
     assert fit(regressor(), history).epoch == [0]
     gc.collect()
     assert gone() is None
+
+
+def test_a_long_history_comes_back_from_a_file_as_it_was(tmp_path):
+    history, again = kt.callbacks.History(), kt.callbacks.History()
+    for epoch in range(50):
+        history.on_epoch_end(epoch, {"loss": 1 / (epoch + 1), "count": epoch, "note": "odd" if epoch % 2 else 0.5})
+    kt.saving.write_state(tmp_path / "history.h5", history.state_dict())
+    again.load_state_dict(kt.saving.read_state(tmp_path / "history.h5"))
+    assert repr((again.epoch, again.history)) == repr((history.epoch, history.history))

@@ -122,6 +122,25 @@ def test_labels_that_the_loss_ignores_are_ignored(loss, ignored):
     assert logs(module, loss, metrics, x, y) == approx(dict.fromkeys(metrics, expected))
 
 
+def test_a_metric_that_relies_on_the_layout_gets_ignored_labels_in_place():
+    def first_position(y_true, y_pred):
+        return (y_pred.argmax(-1)[..., 0] == y_true[..., 0]).float().mean()
+
+    def whole_sequence(y_true, y_pred):
+        return ((y_pred.argmax(-1) == y_true) | (y_true == -100)).all(-1).float().mean()
+
+    class WholeSequence(Hits):
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.hits.assign_add(whole_sequence(y_true, y_pred) * len(y_true))
+            self.rows.assign_add(len(y_true))
+
+    module, x, scores, y, _ = problem(4, 5)
+    y[:, 3:] = -100
+    metrics = {"first": first_position, "function": whole_sequence, "subclass": WholeSequence()}
+    expected = [score(y, scores).item() for score in (first_position, whole_sequence, whole_sequence)]
+    assert list(logs(module, nn.CrossEntropyLoss(), metrics, x, y).values()) == approx(expected)
+
+
 def test_scikit_learn_functions_see_the_whole_epoch():
     module, x, scores, y, _ = problem(3)
     weights, said, p = torch.rand(60), scores.argmax(1), scores.double().softmax(1)

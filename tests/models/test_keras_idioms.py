@@ -248,3 +248,24 @@ def test_pooled_logits_are_logits(pooling):
     model = compiled(Ending(pooling), SPARSE)
     expected = F.cross_entropy(model.module(torch.tensor(X)), torch.tensor(LABELS)).item()
     assert model.evaluate(X, LABELS, verbose=0) == approx(expected, rel=1e-5)
+
+
+def test_summary_and_save_see_a_trainable_flag_at_once(tmp_path):
+    model, lines = kt.Model(nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 1))), []
+    model.layers[0].trainable = False
+    model.summary(print_fn=lines.append)
+    assert "Trainable params: 3 " in lines[0]
+    model.layers[0].trainable, model.layers[1].trainable = True, False
+    kt.saving.save_model(model, filepath=tmp_path / "model.keras")
+    loaded = kt.saving.load_model(tmp_path / "model.keras", module=nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 1)))
+    assert [parameter.requires_grad for parameter in loaded.parameters()] == [True, True, False, False]
+
+
+def test_compiling_again_with_the_model_s_own_loss():
+    model = compiled(nn.Linear(4, 1), kt.losses.Huber(0.1))
+    before = model.evaluate(X, Y, verbose=0)
+    model.compile("adam", model.loss)
+    assert model.evaluate(X, Y, verbose=0) == before
+    model.loss = criterion = nn.L1Loss()
+    model.compile("adam", "mse")
+    assert model.loss is criterion

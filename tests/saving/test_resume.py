@@ -1,5 +1,8 @@
+import json
 import os
 import signal
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 
@@ -60,7 +63,12 @@ def test_a_crash_far_from_the_last_backup_changes_nothing(scenario, save_freq, h
 
 
 def test_real_kills(tmp_path):
-    counts = crashes.stress(8, tmp_path, scenarios=("arrays", "adversarial"))
+    # In a new process: a fork cannot run autograd once an earlier test has started its device threads.
+    call = f"crashes.stress(8, pathlib.Path({str(tmp_path)!r}), scenarios=('arrays', 'adversarial'))"
+    script = f"import json, pathlib; from benchmarks import crashes; print(json.dumps({call}))"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    root = Path(crashes.__file__).parent.parent
+    counts = json.loads(subprocess.check_output([sys.executable, "-c", script], cwd=root, env=environment))
     assert (counts["kills"], counts["runs that differ"], counts["stray files"]) == (8, 0, 0)
 
 
