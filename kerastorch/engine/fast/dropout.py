@@ -12,11 +12,9 @@ def dropout(x: Tensor, rate: float) -> Tensor:
 
     Each element gets 16 bits, so the share that is dropped is within 1e-5 of `rate`.
     """
-    bits = torch.ops.kerastorch.random_words(torch.randint(1 << 62, ()), x.numel())
+    kept = torch.ops.kerastorch.random_mask(torch.randint(1 << 62, ()), x.numel(), rate)
     like = torch.empty_like(x)
-    kept = bits.as_strided(like.shape, like.stride()) >= round(rate * 2**16) - 2**15
-    # Through uint8, which converts to float several times as fast as bool does.
-    return x * kept.view(torch.uint8).to(x.dtype).mul_(1 / (1 - rate))
+    return x * kept.as_strided(like.shape, like.stride()).to(x.dtype).mul_(1 / (1 - rate))
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rate: float, scale: float) -> Tensor:
@@ -28,10 +26,12 @@ def attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ra
     return dropout(safe_softmax(scores, -1), rate) @ value
 
 
-def _random_words(seed: Tensor, count: int) -> Tensor:
-    return torch.from_numpy(np.random.SFC64(int(seed)).random_raw((count + 3) // 4).view(np.int16)[:count])
+def _random_mask(seed: Tensor, count: int, rate: float) -> Tensor:
+    words = np.random.SFC64(int(seed)).random_raw((count + 3) // 4).view(np.uint16)[:count]
+    # As uint8, which converts to float several times as fast as bool does, and which Inductor can vectorize.
+    return torch.from_numpy((words >= round(rate * 2**16)).view(np.uint8))
 
 
-torch.library.define("kerastorch::random_words", "(Tensor seed, SymInt count) -> Tensor")
-torch.library.impl("kerastorch::random_words", "cpu", _random_words)
-torch.library.impl("kerastorch::random_words", "Meta", lambda seed, count: seed.new_empty(count, dtype=torch.int16))
+torch.library.define("kerastorch::random_mask", "(Tensor seed, SymInt count, float rate) -> Tensor")
+torch.library.impl("kerastorch::random_mask", "cpu", _random_mask)
+torch.library.impl("kerastorch::random_mask", "Meta", lambda seed, count, _: seed.new_empty(count, dtype=torch.uint8))

@@ -5,9 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kerastorch._torch import onednn_linear
+
+MIN_WIDTH_THAT_REPAYS_A_COPY = 192
 
 
 @functools.cache
@@ -29,9 +32,11 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         product = _Linear.apply if torch.is_grad_enabled() else torch.ops.kerastorch.linear
+        # oneDNN needs a transposed copy of the gradient, which a narrow input does not repay.
+        over_rows = product if x.shape[1] >= MIN_WIDTH_THAT_REPAYS_A_COPY else F.linear
         return (
             product(grad, weight.t(), None) if needs_x else None,
-            product(grad.t(), x.t(), None) if needs_weight else None,
+            over_rows(grad.t(), x.t(), None) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
         )
 
