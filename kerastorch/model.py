@@ -227,9 +227,9 @@ class Model(Steps, Weights):
         """The module's outputs, as tensors. Inside a step it runs in the step's mode; outside, it infers."""
         return jobs.call(self, inputs, keywords, training)
 
-    def build(self, x: Any = None) -> None:
-        """Build lazy layers on the example batch `x`. `fit`, `evaluate` and `predict` do this themselves."""
-        self._runtime.build(None if x is None else data.as_batch(x)[0])
+    def build(self, x: Any = None, *, input_shape: Sequence[int | None] | None = None) -> None:
+        """Build lazy layers on an example batch, or on a shape such as `(None, 8)`. `fit` does this itself."""
+        jobs.build(self._runtime, x if input_shape is None else tuple(input_shape))
 
     def get_weights(self) -> list[np.ndarray]:
         """Copies of the parameters and buffers, in the order of the module's `state_dict`."""

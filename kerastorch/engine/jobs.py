@@ -161,6 +161,18 @@ def predict_batch(
         return predictions.result(shard)
 
 
+def build(runtime: Runtime, x: Any) -> None:
+    """`Model.build`. A shape stands for zeros, which also give `summary` its shapes until a real batch comes."""
+    if isinstance(x, tuple) and x and all(size is None or isinstance(size, int | np.integer) for size in x):
+        if None in x[1:]:  # No one size would be right, so lazy layers wait for a batch.
+            x = None
+        else:
+            dtype = Placement(runtime.module, runtime.strategy.device).float_dtype
+            x = torch.zeros(x[0] or 2, *x[1:], dtype=dtype, device=runtime.strategy.device)
+            runtime.last_batch = runtime.last_batch or (x, None, None)
+    runtime.build(None if x is None else data.as_batch(x)[0])
+
+
 def placed_input(model: Any, x: Any) -> Any:
     """The batch `x` as the module would get it: on the device, and in the dtypes that it needs."""
     with aside(model):

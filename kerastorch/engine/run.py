@@ -195,7 +195,7 @@ class Run(Progress):
         if short:
             warnings.warn(
                 f"The data ran out after {self.step} batches, short of steps_per_epoch={self.steps_per_epoch}, "
-                "so this epoch is shorter.",
+                "so this epoch is shorter. Leave steps_per_epoch out to go through the data once an epoch.",
                 stacklevel=2,
             )
 

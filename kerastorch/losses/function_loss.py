@@ -69,11 +69,13 @@ def in_keras_order(function: Callable[..., Any]) -> Callable[..., Any]:
     target_first = len(roles) == 2 and roles[0] != roles[1] and (roles[0] == "y_true" or roles[1] == "y_pred")
     if isinstance(function, nn.Module) or package_of(function).startswith(("torch.nn.", "torch._C")):
         if target_first:
-            warnings.warn(
+            problem = (
                 f"{type(function).__name__}.forward takes ({', '.join(names)}), but a module is called with "
-                "(prediction, target). Swap its parameters, or wrap it in a function of (y_true, y_pred).",
-                stacklevel=2,
+                "(prediction, target). Swap its parameters, or wrap it in a function of (y_true, y_pred)."
             )
+            if all(roles):
+                raise ValueError(problem)
+            warnings.warn(problem, stacklevel=2)  # One name can mislead, as in (student, teacher_logits).
     elif target_first:
         return function
     elif roles == ["y_pred"] and len(required) < 2:

@@ -137,8 +137,13 @@ def test_other_mistakes_name_their_cause():
     class Swapped(nn.Module):
         def forward(self, y_true, y_pred): ...
 
-    with pytest.warns(UserWarning, match="prediction, target"):
+    class Doubtful(nn.Module):
+        def forward(self, student, teacher_logits): ...
+
+    with pytest.raises(ValueError, match="prediction, target"):
         kt.losses.get(Swapped())
+    with pytest.warns(UserWarning, match="prediction, target"):
+        kt.losses.get(Doubtful())
     with pytest.raises(TypeError, match="anchor, positive, negative"):
         kt.losses.get(nn.TripletMarginLoss())
     with pytest.raises(ValueError, match="Did you mean 'binary_crossentropy'"):

@@ -172,3 +172,36 @@ def test_unnamed_outputs_pair_by_position():
     values = model.evaluate((X, -X), (torch.ones(20), torch.full((20,), 2.0)), verbose=0)
     assert values == pytest.approx([sum(expected[:2]), *expected])
     assert len(set(model.metrics_names)) == 5
+
+
+def test_layers_and_weights_are_the_modules_own():
+    net = nn.Sequential(nn.Sequential(nn.Linear(4, 2), nn.ReLU()), nn.BatchNorm1d(2))
+    model = compiled(net, "mse")
+    assert model.layers == list(net)
+    assert [weight.shape for weight in model.get_weights()] == [(2, 4), *[(2,)] * 5, ()]
+
+
+def test_a_list_does_not_pair_with_dict_outputs():
+    with pytest.raises(ValueError, match="Pass a dict"):
+        compiled(TwoHeads(dict), ["mse", "mae"]).evaluate((X, X), {"ant": X[:, 0], "zebra": X[:, 1]}, verbose=0)
+
+
+def test_metric_names_count_up_within_one_compile_and_keep_the_lists_order():
+    for _ in range(2):
+        model = compiled(nn.Linear(4, 1), "bce", metrics=[kt.metrics.Recall(), kt.metrics.AUC(), kt.metrics.AUC(9)])
+        logs = model.evaluate(X, LABELS > 0, verbose=0, return_dict=True)
+        assert list(logs) == ["loss", "recall", "auc", "auc_1"]
+
+
+def test_training_and_validation_log_their_own_counts():
+    model = compiled(nn.Linear(4, 1), "bce", metrics=[kt.metrics.TruePositives(), kt.metrics.FalseNegatives()])
+    logs = model.fit(X, torch.ones(20), validation_split=0.25, verbose=0).history
+    assert logs["true_positives"][0] + logs["false_negatives"][0] == 15
+    assert logs["val_true_positives"][0] + logs["val_false_negatives"][0] == 5
+
+
+def test_the_logged_rate_is_the_one_that_the_epoch_trained_with():
+    plateau = kt.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=99)
+    callbacks = [plateau, kt.callbacks.LearningRateScheduler(lambda epoch, rate: rate)]
+    history = compiled(nn.Linear(4, 4), "mse").fit(X, X, epochs=3, callbacks=callbacks, verbose=0)
+    assert history.history["learning_rate"] == pytest.approx([0.01, 0.01, 0.005])

@@ -269,3 +269,14 @@ def test_compiling_again_with_the_model_s_own_loss():
     model.loss = criterion = nn.L1Loss()
     model.compile("adam", "mse")
     assert model.loss is criterion
+
+
+@pytest.mark.parametrize("build", [lambda model: model.build((None, 4)), lambda model: model.build(input_shape=[7, 4])])
+def test_build_takes_a_shape(build):
+    model, lines = kt.Model(nn.Sequential(nn.LazyLinear(3))), []
+    model.build((None, None))
+    with pytest.raises(ValueError, match="example batch"):
+        model.count_params()
+    build(model)
+    model.summary(print_fn=lines.append)
+    assert model.count_params() == 15 and "(None, 3)" in lines[0]
