@@ -139,6 +139,13 @@ def compile_graph(graph: Any, inputs: Sequence[Tensor]) -> Any:
         return torch._inductor.compile(graph, list(inputs), options={"size_asserts": False, "alignment_asserts": False})
 
 
+def realized(tensor: Tensor) -> Tensor:
+    """Have Inductor compute this into contiguous memory, and not afresh inside each operation that reads it."""
+    from torch._inductor import inductor_prims
+
+    return inductor_prims.force_stride_order(tensor, torch.empty(tensor.shape, device="meta").stride())
+
+
 def convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, needs_x: bool) -> tuple[Tensor, Tensor]:
     """The gradients of `F.conv2d(x, weight)`."""
     ones, zeros, wanted = [1, 1], [0, 0], [needs_x, True, False]

@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import kerastorch as kt
-from kerastorch.engine.fast import kernels, linear, path, program, traced
+from kerastorch.engine.fast import kernels, linear, path, pooling, program, traced
 from kerastorch.engine.fast.purity import Impure, Watch
+from kerastorch.engine.fast.recording import record
 
 SPARSE = "sparse_categorical_crossentropy"
 SETTINGS = {"scale": 1.0}
@@ -117,6 +118,23 @@ def test_convolutions_on_tiny_maps_match_pytorchs(axes):
     for y in (layer(x), kernels.Kernels(True, True).call(layer, [x], {})):
         results.append((y, torch.autograd.grad(y.sin().sum(), [x, *layer.parameters()])))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@given(st.tuples(st.integers(1, 3), st.integers(1, 3)), st.integers(3, 7), st.sampled_from([None, 2]), st.booleans())
+def test_pools_spelt_out_for_inductor_match_pytorchs_on_ties_and_nans(window, size, stride, ceil_mode):
+    x = torch.tensor([0.0, 1.0, 1.0, -torch.inf, torch.nan])[torch.randint(5, (2, size, 6, 3))].permute(0, 3, 1, 2)
+
+    def step(x):
+        y = F.max_pool2d(x := x.detach().requires_grad_(), window, stride, ceil_mode=ceil_mode)
+        return [y, *torch.autograd.grad(y, x, torch.arange(y.numel()).view_as(y).float())]
+
+    graph = record(step, [x]).graph
+    pooling.spell_out_pools(graph)
+    module = torch.fx.GraphModule(nn.Module(), graph)
+    assert ("max_pool" not in str([node.target for node in graph.nodes])) == (
+        not ceil_mode and (stride is None or window == (2, 2))
+    )
+    torch.testing.assert_close(module(x), step(x), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.3, 0.9])
@@ -323,6 +341,7 @@ def test_a_late_label_out_of_range_is_named_on_every_path():
 
 def test_tuned_kernels_compile():
     assert_matches_eager(text_convnet(torch.amax), torch.randint(50, (40, 64)), "compiled; tuned", jit_compile=True)
+    assert_matches_eager(viewing_convnet(), torch.randn(40, 1, 19, 18), "compiled; tuned", jit_compile=True)
 
 
 def test_rates_ragged_batches_validation_and_later_calls_trace_once_for_each_phase(monkeypatch):

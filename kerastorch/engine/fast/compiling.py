@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from kerastorch._torch import compile_graph
-from kerastorch.engine.fast import opaque, rewriting
+from kerastorch.engine.fast import opaque, pooling, rewriting
 from kerastorch.engine.fast.purity import Impure
 from kerastorch.engine.fast.recording import Function, Recording
 
@@ -18,6 +18,7 @@ def build_compiled(recording: Recording, inputs: Sequence[Tensor], known: dict[s
     """A function of the step's inputs, which is run here to try it. `known` holds earlier graphs, by their code."""
     rewriting.pool_before_relu(recording.graph)
     if inputs[0].is_cpu:
+        pooling.spell_out_pools(recording.graph)
         opaque.keep_stock_kernels(recording.graph)
     module, arguments = fx.GraphModule(nn.Module(), recording.graph), [*recording.state, *inputs]
     key = module.code + str([(tensor.shape, tensor.stride(), tensor.dtype) for tensor in arguments])
