@@ -64,6 +64,18 @@ def is_tracing() -> bool:
     return any(isinstance(mode, DispatchMode) or mode.is_infra_mode() for mode in modes)
 
 
+def is_transformed() -> bool:
+    """Whether this code runs under a compiler, a tracer, autocast, checkpointing, `torch.func` or forward-mode AD."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch.is_autocast_enabled("cpu")
+        or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
 def fused_adam(
     weights: list[Tensor],
     grads: list[Tensor],

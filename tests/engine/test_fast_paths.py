@@ -107,6 +107,34 @@ def test_onednn_products_train_to_the_same_weights(monkeypatch):
     assert_matches_eager(module, torch.randn(40, 5, 4), "compiled; tuned kernels: oneDNN", jit_compile=True)
 
 
+def counting(self, x):
+    self.calls = getattr(self, "calls", 0) + 1
+    return self.a(x)
+
+
+def under_autocast(self, x):
+    with torch.autocast("cpu"):
+        return self.a(x).float()
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        counting,
+        under_autocast,
+        lambda self, x: checkpoint(lambda x: self.a(x).sin(), x, use_reentrant=False),
+        lambda self, x: torch.func.vmap(self.a)(x),
+        lambda self, x: sum(torch.func.jvp(self.a, (x,), (x.cos(),))),
+    ],
+)
+def test_code_that_cannot_be_read_gets_onednn_products_where_each_is_safe(first, monkeypatch):
+    monkeypatch.setattr(linear, "onednn_is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(kernels, "MIN_LINEAR_PRODUCTS", 1)
+    module = small(lambda self, x: self.b(first(self, x).tanh().sum(1)))
+    fast, _ = assert_matches_eager(module, torch.randn(40, 5, 4), "tuned kernels: oneDNN")
+    assert fast.execution_path.startswith("eager")
+
+
 @given(st.tuples(*[st.tuples(st.integers(1, 4), st.integers(1, 4), st.integers(1, 3), st.integers(0, 2))] * 2))
 def test_convolutions_on_tiny_maps_match_pytorchs(axes):
     size, kernel, stride, padding = zip(*axes, strict=True)

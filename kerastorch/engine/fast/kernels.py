@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kerastorch._torch import opened_up, tree_map
+from kerastorch._torch import is_transformed, opened_up, tree_map, uncompiled
 from kerastorch.engine.fast import convolution, dropout, linear, recurrent
 
 # Below these sizes a swap's own Python costs more than it saves.
@@ -185,6 +185,24 @@ class Kernels(TorchFunctionMode):
         if x.shape[int(batch_first)] < MIN_GRU_STEPS or not torch.is_grad_enabled():
             return None
         return self._swap("GRU", recurrent.gru(x, first, weights, rate * training, 1 + bidirectional, batch_first))
+
+
+class Products(Kernels):
+    """For code that could not be read. A product keeps its layout and draws nothing, so each call is judged alone."""
+
+    def __init__(self) -> None:
+        super().__init__(may_change_layout=False, first_order=False)
+        self._handlers = {F.linear: self._linear}
+
+    @staticmethod
+    def suit(module: nn.Module) -> bool:
+        """Whether they pay here, and the module acts as it does without a function mode."""
+        noticing = (isinstance(m, nn.TransformerEncoder) or uncompiled(m) is not m for m in module.modules())
+        return linear.onednn_is_faster() and not any(noticing)
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
+        plain = {type(weight), type(bias)} <= {Tensor, nn.Parameter, type(None)} and not is_transformed()
+        return super()._linear(x, weight, bias) if plain else None
 
 
 def _contiguous(output: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from kerastorch.engine.fast.deferred import DeferredMetrics
-from kerastorch.engine.fast.kernels import Kernels
+from kerastorch.engine.fast.kernels import Kernels, Products
 from kerastorch.engine.fast.program import loss_settings
 from kerastorch.engine.fast.purity import Impure, Watch
 from kerastorch.engine.fast.traced import TracedStep
@@ -149,11 +149,15 @@ class Path:
 
     def _check_kernels(self) -> None:
         self._stale = False
+        module = self._phase.runtime.module
+        if isinstance(self._kernels, Products):
+            return
         if self._watch is None or not self._watch.unchanged():
             try:
-                self._watch = Watch([self._phase.runtime.module])
+                self._watch = Watch([module])
             except Impure as reason:
-                self._no_kernels, self._kernels = str(reason), None
+                self._kernels, self._hooked = Products() if Products.suit(module) else None, False
+                self._no_kernels = None if self._kernels else str(reason)
                 return
             self._kernels = Kernels(not self._watch.aliases, self._phase.built_in)
         # Another's hook may keep an activation, and expect PyTorch's layout of it.
