@@ -1,15 +1,12 @@
-"""Times the calls other than a plain fit, and what callbacks and metrics add to one, on the tabular network."""
+"""Times the calls other than a plain fit, on the tabular network."""
 
 import argparse
 import os
-import pty
 import subprocess
 import sys
-import tempfile
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout, suppress
+from collections.abc import Callable
+from contextlib import closing
 from typing import Any
 
 from benchmarks.contenders import CONTENDERS, PYTORCH_PEERS, SLOW_TO_COMPILE, Tick
@@ -34,7 +31,6 @@ CALLS = {
     "train_on_batch": "train_on_batch",
     "script": "fit",
 }
-EXTRAS = ["callbacks", "metrics"]
 WORKLOAD = WORKLOADS["tabular"].scaled(2)  # 32,768 rows
 SCRIPT = """
 from benchmarks.contenders import CONTENDERS
@@ -72,60 +68,23 @@ def _repeat(function: Callable[[], Any], repeats: int, epochs: int, tick: Tick) 
         tick()
 
 
-def time_extra(extra: str, options: argparse.Namespace) -> Result:
-    """A step of kerastorch's fit, with `extra` switched on."""
-    import kerastorch as kt
-
-    workload = WORKLOAD.scaled(options.scale)
-    contender: Any = CONTENDERS["kerastorch"](workload, options.device)
-    x, y = workload.data()
-    if extra == "metrics":
-        contender.compile(metrics=(kt.metrics.AUC(), kt.metrics.Precision(), kt.metrics.Recall(), kt.metrics.F1Score()))
-    if extra != "callbacks":
-        return time_epochs(lambda tick: contender.fit(x, y, options.epochs, tick), workload.steps, options)
-    with tempfile.TemporaryDirectory() as folder, _terminal():
-        callbacks = (kt.callbacks.TensorBoard(folder), kt.callbacks.EarlyStopping("loss", patience=options.epochs))
-        return time_epochs(
-            lambda tick: contender.fit(x, y, options.epochs, tick, callbacks, 1), workload.steps, options
-        )
-
-
-@contextmanager
-def _terminal() -> Iterator[None]:
-    """Send output to a pseudo-terminal, so that the progress bar draws itself as it would for a person."""
-    reader, writer = pty.openpty()
-
-    def discard() -> None:
-        with suppress(OSError):
-            while os.read(reader, 65536):
-                pass
-
-    threading.Thread(target=discard, daemon=True).start()
-    with open(writer, "w") as screen, redirect_stdout(screen), redirect_stderr(screen):
-        yield
-
-
 def main() -> None:
     peers = [name for name in PYTORCH_PEERS if name not in SLOW_TO_COMPILE]
     parser = make_parser(__doc__, ["kerastorch", *peers], rounds=2)
-    parser.add_argument("--calls", nargs="+", choices=[*CALLS, *EXTRAS], default=[*CALLS, *EXTRAS], help="what")
+    parser.add_argument("--calls", nargs="+", choices=list(CALLS), default=list(CALLS), help="what")
     options = parser.parse_args()
-    calls, extras = ([name for name in names if name in options.calls] for names in (CALLS, EXTRAS))
+    calls = options.calls
 
-    with closing(Arena(options.contenders if calls else ["kerastorch"], options)) as arena:
+    with closing(Arena(options.contenders, options)) as arena:
         for round_number in range(options.rounds):
             order = -1 if round_number % 2 else 1
             for call in calls:
                 for name in list(arena.servers)[::order]:
                     if hasattr(CONTENDERS[name], CALLS[call]):
                         arena.measure(name, call, name, time_call, name, call, options)
-            if extras and "kerastorch" in arena.servers:
-                for extra in ["plain", *extras][::order]:
-                    arena.measure("fit", extra, "kerastorch", time_extra, extra, options)
 
     print_setting(options)
     times = arena.table(lambda result: result.seconds * 1e6)
-    fits = times.pop("fit", {})
     rows = WORKLOAD.scaled(options.scale).steps * WORKLOAD.batch_size
     title = (
         f"Microseconds for: a step of fit on a user's DataLoader; evaluate and predict on {rows:,} rows; predict on "
@@ -133,12 +92,6 @@ def main() -> None:
     )
     print_table(title, times, calls, "{:,.0f}")
     print_table("Speed over the fastest PyTorch peer's", speedups(times), calls, "{:.2f}x")
-    if "plain" in fits:
-        title = (
-            "A step of fit with a progress bar, TensorBoard and EarlyStopping, or AUC, Precision, Recall and F1Score"
-        )
-        added = {name: 100 * (value / fits["plain"] - 1) for name, value in fits.items()}
-        print_table(title, {"microseconds": fits, "percent added": added}, ["plain", *extras], "{:,.1f}")
 
 
 if __name__ == "__main__":

@@ -225,13 +225,13 @@ class KerasInterface(Contender):
     model: Any
     compile_options: dict[str, Any] = {}
 
-    def compile(self, loss: Any = "sparse_categorical_crossentropy", metrics: tuple[Any, ...] = ()) -> None:
-        self.model.compile("adam", loss, metrics=["accuracy", *metrics], **self.compile_options)
+    def compile(self, loss: Any = "sparse_categorical_crossentropy") -> None:
+        self.model.compile("adam", loss, metrics=["accuracy"], **self.compile_options)
 
-    def fit(self, x: Any, y: Any, epochs: int, tick: Tick, callbacks: tuple[Any, ...] = (), verbose: int = 0) -> None:
+    def fit(self, x: Any, y: Any, epochs: int, tick: Tick) -> None:
         clock = self.library.callbacks.LambdaCallback(on_epoch_end=lambda epoch, logs: tick())
         batch_size = None if y is None else self.batch_size
-        self.model.fit(x, y, batch_size, epochs, verbose, [*callbacks, clock])
+        self.model.fit(x, y, batch_size, epochs, 0, [clock])
 
     def fit_loader(self, loader: Any, epochs: int, tick: Tick) -> None:
         self.fit(loader, None, epochs, tick)
