@@ -66,6 +66,8 @@ class BackupAndRestore(Callback):
             backups.warn_of_differences(self.model, self._start, backup)
             self._resume(backup)
             self._start = backup["start"]
+            with suppress(OSError):  # A finished run writes nothing more, so no write would clear up after a kill.
+                clear_strays(self._latest.parent)
             if self.params.get("verbose") and run.total_steps:
                 say(self.model, f"Resuming from {self.backup_dir} after {run.epoch} epochs and {run.step} batches")
         else:

@@ -1,6 +1,7 @@
 """The trial run behind `Model.find_learning_rate`."""
 
 import math
+import warnings
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,9 @@ def find_learning_rate(
     trial = _Trial(np.geomspace(start, end, whole_number("steps", steps, 5)).tolist())
     window = max((each.gradient_accumulation_steps or 1 for each in model.optimizers.values()), default=1)
     options = {"batch_size": DEFAULT_BATCH_SIZE} | options  # Otherwise steps_per_epoch would decide it.
-    with undone(model.module, model):
+    with undone(model.module, model), warnings.catch_warnings():
+        # The end of the data may cut a window short, which is harmless, and about an argument that the user never gave.
+        warnings.filterwarnings("ignore", "The data ran out after")
         # An "epoch" of one update has that update's own loss as its log.
         model.fit(x, y, epochs=steps, steps_per_epoch=window, verbose=0, callbacks=[trial], **options)
     return trial.sweep

@@ -67,6 +67,13 @@ def test_the_sweep_leaves_the_model_as_it_was(kind, trained):
     np.testing.assert_equal(*weights)
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_sweep_says_nothing_of_a_window_that_the_data_cuts_short():
+    model = kt.Model(nn.Linear(64, 10))
+    model.compile(kt.optimizers.SGD(gradient_accumulation_steps=3), "sparse_categorical_crossentropy")
+    assert len(model.find_learning_rate(X[:128], Y[:128], end=1e-3, steps=5).rates) == 5
+
+
 def test_the_sweep_matches_a_hand_written_loop():
     net = nn.Linear(64, 10)
     twin, model = copy.deepcopy(net), kt.Model(net)

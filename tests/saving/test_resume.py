@@ -136,6 +136,14 @@ def test_a_finished_run_is_skipped_and_more_epochs_continue_it():
     assert crashes.train("arrays", Path("run"), 100, epochs=4) == expected[1]
 
 
+def test_a_finished_run_clears_what_a_kill_left_of_its_last_save():
+    crashes.train("arrays", Path("run"), "epoch")
+    stray = Path("run/backup", f".kerastorch-{'0' * 16}.tmp")
+    stray.mkdir()
+    crashes.train("arrays", Path("run"), "epoch")
+    assert not stray.exists()
+
+
 def test_a_run_that_stopped_early_is_finished():
     first = crashes.train("plateau", Path("run"), "epoch", epochs=9)
     assert len(first["board"]) == 3
