@@ -123,6 +123,3 @@ class Distributed(Strategy):
             value = tree_map(lambda leaf: leaf.cpu() if isinstance(leaf, Tensor) else leaf, value)
         dist.all_gather_object(values, value, group=self._host)
         return values
-
-    def barrier(self) -> None:
-        self.any(False)

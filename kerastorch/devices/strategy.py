@@ -62,6 +62,3 @@ class Strategy:
     def gather(self, value: T) -> list[T]:
         """Each process's value, in rank order."""
         return [value]
-
-    def barrier(self) -> None:
-        """Wait for the other processes."""
