@@ -6,6 +6,7 @@ standard library, and their docstrings do not mention this package.
 
 from kerastorch.layers.activations import PReLU, general_relu, hard_sigmoid_keras2, l2_normalize, masked_softmax
 from kerastorch.layers.attention import Attention, MultiHeadAttention
+from kerastorch.layers.convolutional_lstm import ConvLSTM
 from kerastorch.layers.core import EinsumDense, Scale, call_in_mode, masked_mean, with_mask, without
 from kerastorch.layers.images import (
     RandomAffine,
@@ -31,6 +32,7 @@ __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
     "BatchNorm3d",
+    "ConvLSTM",
     "EinsumDense",
     "GaussianDropout",
     "GaussianNoise",

@@ -72,15 +72,31 @@ def read_keras_file(path: PathLike) -> KerasFile:
         with open_hdf5(path) as file:
             weights = _read_weights(file, byte_budget(os.path.getsize(path)))
             architecture, training = (_text(file.attrs.get(key)) for key in ("model_config", "training_config"))
-            version = _text(file.attrs.get("keras_version")) or "2.0.0"
-            return KerasFile(
-                architecture or None, Release(version, weights.backend), weights, json.loads(training or "null")
-            )
+            release = Release(_text(file.attrs.get("keras_version")) or "2.0.0", weights.backend)
+            architecture = architecture and _with_adapted_width(architecture, weights)
+            return KerasFile(architecture or None, release, weights, json.loads(training or "null"))
     with blaming(path):
         config, metadata, content, budget = _read_archive(path)
         release = Release(str(json.loads(metadata).get("keras_version", NEWEST_KERAS)))
         with open_hdf5(content, path) as file:
-            return KerasFile(config.decode(), release, _read_weights(file, budget))
+            weights = _read_weights(file, budget)
+            return KerasFile(_with_adapted_width(config.decode(), weights), release, weights)
+
+
+def _with_adapted_width(architecture: str, weights: StoredWeights) -> str:
+    """tf.keras left the input's width open if a Sequential began with an adapted Normalization. Its mean tells."""
+    config = json.loads(architecture)
+    match config["config"]["layers"][:2] if '"Normalization"' in architecture and "layers" in config["config"] else ():
+        case (
+            {"config": {"batch_input_shape": [_, *_, None] as shape}},
+            {"class_name": "Normalization", "config": {"name": name, "axis": [-1] | -1}},
+        ) if config["class_name"] == "Sequential":
+            arrays = [array for _, array in (weights.by_layer or {}).get(name, ())]
+            arrays = arrays or next((a for path, a in weights.by_path.items() if path.endswith("s/normalization")), [])
+            if arrays:
+                shape[-1] = arrays[0].size
+                return json.dumps(config)
+    return architecture
 
 
 def _read_archive(path: PathLike) -> tuple[bytes, bytes, Any, int]:

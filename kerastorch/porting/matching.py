@@ -3,12 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import combinations
 
 import numpy as np
 
 from kerastorch.porting.architecture import Layer
 from kerastorch.porting.files import Named, StoredWeights
 from kerastorch.porting.weights import Weight
+
+MAX_SCOPES = 8
+
+_ROLES = re.compile(r"(gamma|beta|moving_mean|moving_variance)[_:\d]*$")
 
 Arrays = dict[Weight, np.ndarray]
 Tree = dict[str, "Tree"]
@@ -72,12 +77,29 @@ def _within(layer: Layer, named: Named) -> Arrays:
     owners = [inner for inner in layer.walk() if inner.weights]
     by_part: dict[str, list[np.ndarray]] = defaultdict(list)
     for name, array in named:
-        for part in set(name.split("/")[:-1]):
+        scopes = name.split("/")[:-1][-MAX_SCOPES:]  # A layer's name may span several, as DenseNet's "conv1/bn" does.
+        for part in {"/".join(scopes[start:end]) for start, end in combinations(range(len(scopes) + 1), 2)}:
             by_part[part].append(array)
     counted = sum(len(by_part[name]) for name in {inner.name for inner in owners}) == len(named)
     if len(owners) > 1 and counted and all(len(by_part[inner.name]) == len(inner.weights) for inner in owners):
         return {w: a for inner in owners for w, a in _pair(inner, _listed(inner), by_part[inner.name]).items()}
-    return _pair(layer, _listed(layer), [array for _, array in named])
+    # Releases differ in whether the freezing of a whole model, or of any layer at all, reorders the list.
+    by_own_flag = sorted(
+        ((inner, weight) for inner in owners for weight in inner.weights),
+        key=lambda pair: not (pair[1].learnt and pair[0].options.get("trainable", True)),
+    )
+    orders = [_listed(layer), [weight for _, weight in by_own_flag], layer.all_weights()]
+    orders.append(sorted(layer.all_weights(), key=lambda weight: not weight.learnt))
+    order = next((order for order in orders if _agrees(order, named)), orders[0])
+    return _pair(layer, order, [array for _, array in named])
+
+
+def _agrees(weights: list[Weight], named: Named) -> bool:
+    """Whether the shapes fit, and so do the names that tell a normalization's four arrays apart."""
+    return all(
+        weight.shape == array.shape and all(role == weight.name for role in _ROLES.findall(name))
+        for weight, (name, array) in zip(weights, named, strict=False)
+    )
 
 
 def _listed(layer: Layer) -> list[Weight]:

@@ -1,7 +1,9 @@
 """The ways from a Keras model to a Model, and to source code."""
 
 import json
+import re
 import tempfile
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +16,7 @@ from kerastorch.porting.module import PortedModule
 from kerastorch.porting.optimizer_state import load_optimizer_state
 from kerastorch.porting.options import Release
 from kerastorch.porting.source import write_source
-from kerastorch.porting.training import compile_arguments, has_old_optimizer
+from kerastorch.porting.training import compile_arguments, described_optimizer, has_old_optimizer
 from kerastorch.porting.translation import Translation, translate
 from kerastorch.protocols import PathLike
 from kerastorch.saving.atomic import atomic_write
@@ -61,11 +63,26 @@ def model_from_json(json_string: str | bytes, custom_objects: CustomObjects = No
             raise ValueError(f"it is past the limit of {MAX_CONFIG_BYTES:,} bytes.")
         text = json_string if isinstance(json_string, str) else json_string.decode()
         config = json.loads(text)
-        version = config.get("keras_version") or (NEWEST_KERAS if "module" in config else "2.4.0")
+        version = config.get("keras_version") or (_keras_3_release(text) if "module" in config else "2.4.0")
         translation = translate(config, Release(str(version), str(config.get("backend", ""))), custom_objects or {})
         module = PortedModule(text, translation)
         module.initialize()
     return Model(module, precision=translation.precision)
+
+
+def _keras_3_release(text: str) -> str:
+    """Keras 3 leaves its version out of `to_json`. The settings that it has gained over time narrow it down."""
+    marks = {'"optional"': NEWEST_KERAS, '"ragged"': "3.11.0", '"DTypePolicy"': "3.8.0"}
+    version = next((version for mark, version in marks.items() if mark in text), "3.3.0")
+    if version == NEWEST_KERAS and re.search(r'"(mask|training)":', text):
+        version = "3.15.0"  # Until then a call's defaults were written out.
+    if re.search(r'"(mask_zero|training)":\s*true|"Masking"|"RandomCrop"', text):
+        warnings.warn(
+            "The JSON does not say which Keras 3 wrote it, and releases differ on masks and random layers. It is read "
+            f'as {version}. To settle this, add a top-level entry such as "keras_version": "{version}".',
+            stacklevel=3,
+        )
+    return version
 
 
 def convert(path: PathLike, folder: PathLike, overwrite: bool = False) -> list[Path]:
@@ -106,9 +123,16 @@ def _model_from(file: KerasFile, custom_objects: Mapping[str, Any], compile: boo
         try:
             model.compile(**compile_arguments(training, translation, custom_objects))
             model.build()
-            load_optimizer_state(
-                model.optimizer, file.weights.optimizer, translation, module, has_old_optimizer(training)
-            )
+            stored = file.weights.optimizer
+            load_optimizer_state(model.optimizer, stored, translation, module, has_old_optimizer(training))
+            if isinstance(described_optimizer(training), str) and file.release.since(3) and len(stored) > 1:
+                model.optimizer.learning_rate = float(str(stored[1]))  # A callback may have changed it.
         except (ValueError, TypeError, KeyError) as error:
-            raise ValueError(f"{str(error).rstrip('.')}. To load the model alone, pass compile=False.") from error
+            # Predictions do not depend on any of this, and an uncompiled model cannot train on wrong settings.
+            warnings.warn(
+                f"The model is loaded, but not compiled: {str(error).rstrip('.')}. To train or evaluate it, call "
+                "compile. compile=False skips the file's settings.",
+                stacklevel=4,
+            )
+            return Model(module, precision=translation.precision)
     return model

@@ -12,7 +12,7 @@ from kerastorch.porting.translation import Translation
 from kerastorch.porting.weights import Weight
 
 # Each rule's slots. Those in one group alternate weight by weight, since Keras 2.11.
-_SLOTS = {
+_SLOTS: dict[str, list[tuple[str, ...]]] = {
     "SGD": [("momentum",)],
     "RMSprop": [("velocity",), ("momentum",), ("average_gradient",)],
     "Adam": [("momentum", "velocity"), ("velocity_hat",)],
@@ -99,9 +99,8 @@ def _layout(optimizer: Any, weights: list[Weight], release: Release, old: bool) 
     groups = groups or ([] if release.since(3) else [("",)])
     if old:
         return [(slot, weight) for group in groups for slot in group for weight in weights]
-    shared = [("average",)] * optimizer.use_ema + [("gradient_accumulator",)] * bool(
-        optimizer.gradient_accumulation_steps
-    )
+    shared: list[tuple[str, ...]] = [("average",)] if optimizer.use_ema else []
+    shared += [("gradient_accumulator",)] if optimizer.gradient_accumulation_steps else []
     if not release.since(3, 10):  # Until then these two alternated as well.
         shared = [tuple(slot for (slot,) in shared)]
     return [(slot, weight) for group in shared + groups for weight in weights for slot in group]

@@ -47,6 +47,7 @@ class Routine:
     parameters: list[Variable] = field(default_factory=list)
     steps: list[Variable] = field(default_factory=list)
     result: Any = None
+    kept: list[Variable] = field(default_factory=list)  # Steps that run for their effect, though nothing reads them.
 
     def add(self, function: Any, /, *args: Any, **kwargs: Any) -> Variable:
         self.steps.append(Variable(function, args, kwargs))
@@ -55,7 +56,7 @@ class Routine:
     def finish(self, result: Any) -> None:
         """Set the result, and drop the steps that it does not need."""
         self.result = result
-        needed = set(variables_in(result))
+        needed = {*variables_in(result), *self.kept}
         for step in reversed(self.steps):
             if step in needed:
                 needed.update(step.reads())

@@ -95,8 +95,8 @@ class _Writer:
 
     def buffer(self, name: str, constant: Constant) -> str:
         if constant.persistent:
-            value = self.call("torch.zeros", (tuple(constant.value.shape),), {"dtype": constant.value.dtype})
-            return f'self.register_buffer("{name}", {value})'
+            zeros = self.call("torch.zeros", (tuple(constant.value.shape),), {"dtype": constant.value.dtype})
+            return f'self.register_buffer("{name}", {zeros})'
         value = constant.value
         numbers = json.loads(json.dumps(value.tolist()), parse_float=lambda text: float(f"{float(text):.9g}"))
         exact = {"dtype": value.dtype} if value.dtype == torch.float64 else {}

@@ -7,56 +7,69 @@ from types import ModuleType
 from typing import Any
 
 from kerastorch import losses, metrics, optimizers
-from kerastorch._torch import tree_leaves
 from kerastorch.optimizers import schedules
 from kerastorch.porting.architecture import KERAS_PACKAGES, decode
-from kerastorch.porting.options import Release, class_and_options
+from kerastorch.porting.options import Release, as_tuple, class_and_options
 from kerastorch.porting.translation import Translation
 
 # These choose how TensorFlow runs, or say nothing.
 _RUNTIME_SETTINGS = ("dtype", "jit_compile", "is_legacy_optimizer")
 # Names that are built in today. In a Keras 2 file they stand for its author's own functions.
-_NOT_IN_KERAS_2 = {
-    "dice",
-    "tversky",
-    "circle",
-    "ctc",
-    "precision",
-    "recall",
-    "auc",
-    "f1_score",
-    "fbeta_score",
-    "r2_score",
-}
-_NOT_IN_KERAS_2 |= {"rmse", "root_mean_squared_error"}
+_NOT_IN_KERAS_2 = {"dice", "tversky", "circle", "ctc", "precision", "recall", "auc", "f1_score", "fbeta_score"}
+_NOT_IN_KERAS_2 |= {"r2_score", "rmse", "root_mean_squared_error"}
 
 
 def compile_arguments(config: Any, translation: Translation, custom_objects: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `Model.compile`, from an archive's compile_config or an .h5 file's training_config."""
     config, names = decode(config), translation.output_names
-    for item in tree_leaves([config.get(key) for key in ("loss", "metrics", "weighted_metrics")], _is_object):
-        _refuse_namesake(_unwrapped(item), translation.release, custom_objects)
+    release = translation.release
+    if not config.get("loss"):
+        raise ValueError("it was compiled without a loss")
+    if not described_optimizer(config):
+        raise ValueError("it does not name its optimizer, which Keras forgets once it has saved the model as .h5")
     arguments = {
-        "optimizer": _optimizer(described_optimizer(config), translation.release, custom_objects),
-        "loss": _each(config.get("loss"), lambda item: _loss(item, custom_objects)),
+        "optimizer": _optimizer(described_optimizer(config), release, custom_objects),
+        "loss": _each(config["loss"], lambda item: _loss(item, release, custom_objects)),
         "loss_weights": config.get("loss_weights"),
     }
+
+    def known(given: Any) -> Any:
+        if isinstance(given, Mapping) and not _is_object(given):
+            return {key: known(item) for key, item in given.items()}
+        if any(isinstance(item, list | tuple) for item in as_tuple(given)):
+            return [known(item) for item in given]
+        found = []
+        for item in filter(None, as_tuple(given)):
+            try:
+                found.append(_metric(item, names, release, custom_objects))
+            except (ValueError, TypeError) as error:
+                _warn_left_out(error)
+        return found
+
     for key in ("metrics", "weighted_metrics"):
-        given = config.get(key) or None
-        if isinstance(given, list) and len(names) > 1 and not translation.release.since(3):
-            flat = not any(isinstance(item, list | tuple) for item in given)
-            given = [given] * len(names) if flat else given  # In Keras 2 a flat list is for every output.
-        arguments[key] = _each(given, lambda item: _metric(item, names, custom_objects))
+        given = config.get(key)
+        if isinstance(given, list) and len(names) > 1 and not any(isinstance(item, list | tuple) for item in given):
+            # In Keras 2 a flat list is for every output. In Keras 3 it has one metric for each.
+            given = [[item] for item in given] if release.since(3) else [given] * len(names)
+        arguments[key] = known(given) if config.get(key) else None
+    for layer in translation.model.walk():
+        if layer.kind == "AddMetric":
+            _warn_left_out(f"{layer.options.get('metric_name')!r} came from add_metric")
     return arguments
+
+
+def _warn_left_out(reason: object) -> None:
+    warnings.warn(f"The model is compiled without one of its metrics: {str(reason).rstrip('.')}.", stacklevel=2)
 
 
 def has_old_optimizer(config: Any) -> bool:
     """Whether the optimizer is of the kind that Keras had until 2.10, and kept as "legacy" until 2.15."""
-    return "use_ema" not in class_and_options(described_optimizer(config))[1].values
+    described = described_optimizer(config)  # Only archives, which came later, give one by name.
+    return isinstance(described, Mapping) and "use_ema" not in class_and_options(described)[1].values
 
 
 def described_optimizer(config: Any) -> Any:
-    described = config.get("optimizer_config") or config.get("optimizer") or "rmsprop"
+    described = config.get("optimizer_config") or config.get("optimizer")
     kind, options = class_and_options(described)
     # Model scales the loss by itself under mixed_float16.
     return (
@@ -67,8 +80,9 @@ def described_optimizer(config: Any) -> Any:
 def _refuse_namesake(described: Any, release: Release, custom_objects: Mapping[str, Any]) -> None:
     """An author's own function may have the name of one of ours, and compute something else."""
     name = class_and_options(described)[0]
-    own = _is_object(described) and described.get("module") == "builtins" if release.since(3) else name in _NOT_IN_KERAS_2
-    if own and name not in custom_objects:
+    # "builtins" is given as the home of an author's functions, and by earlier releases of Keras's own too.
+    homeless = not release.since(3) or (_is_object(described) and described.get("module") == "builtins")
+    if homeless and (name in _NOT_IN_KERAS_2 or release.since(3, 16)) and name not in custom_objects:
         raise _unknown("loss or metric", name)
 
 
@@ -91,12 +105,14 @@ def _build(what: str, described: Any, package: ModuleType, custom_objects: Mappi
     found = custom_objects.get(kind)
     if found is None:
         home = described.get("module") if isinstance(described, Mapping) else None
-        if home and home.partition(".")[0] not in (*KERAS_PACKAGES, "builtins"):
+        # "Addons>AdamW" is not Keras's AdamW. Keras 2.11 and 2.12 registered their own optimizers as "Custom".
+        registered = described["class_name"].rpartition(">")[0] if _is_object(described) else ""
+        if (home and home.partition(".")[0] not in (*KERAS_PACKAGES, "builtins")) or registered not in ("", "Custom"):
             raise _unknown(what, kind)
         if kind not in package.__all__ or not isinstance(getattr(package, kind), type):
             return kind
         found = getattr(package, kind)
-        settings.pop("fn", None)
+        settings = _last_axis(found) | {key: value for key, value in settings.items() if key != "fn"}
     return found(**settings) if isinstance(found, type) else found
 
 
@@ -110,21 +126,31 @@ def _unwrapped(described: Any) -> Any:
     return options["fn"] if kind in ("LossFunctionWrapper", "MeanMetricWrapper") else described
 
 
-def _loss(described: Any, custom_objects: Mapping[str, Any]) -> Any:
+def _loss(described: Any, release: Release, custom_objects: Mapping[str, Any]) -> Any:
+    _refuse_namesake(_unwrapped(described), release, custom_objects)
     automatic = class_and_options(described)[1].get("reduction") == "auto"
     changes = {"reduction": "sum_over_batch_size"} if automatic else {}
     loss = _build("loss", _unwrapped(described), losses, custom_objects, **changes)
     if not isinstance(loss, str):
         return loss
+    renamed = {"kullback_leibler_divergence": "kld"}
+    if release.since(2, 2):  # At first it took a mean where it now takes a sum.
+        renamed["cosine_proximity"] = "cosine_similarity"
     try:
-        kind = type(losses.get({"kullback_leibler_divergence": "kld"}.get(loss, loss)))
+        kind = type(losses.get(renamed.get(loss, loss)))
     except ValueError:
         raise _unknown("loss", loss) from None
-    # Keras's classes are always on the last axis, so sizes that happen to be equal leave no doubt.
-    return kind(**({"axis": -1} if "axis" in inspect.signature(kind.__init__).parameters else {}))
+    return kind(**_last_axis(kind))
 
 
-def _metric(described: Any, output_names: list[str], custom_objects: Mapping[str, Any]) -> Any:
+def _last_axis(kind: Any) -> dict[str, Any]:
+    """Keras has the classes last unless it says otherwise, so sizes that happen to be equal leave no doubt."""
+    classes = "Categorical" in kind.__name__ and "axis" in inspect.signature(kind.__init__).parameters
+    return {"axis": -1} if classes else {}
+
+
+def _metric(described: Any, output_names: list[str], release: Release, custom_objects: Mapping[str, Any]) -> Any:
+    _refuse_namesake(_unwrapped(described), release, custom_objects)
     name = class_and_options(described)[1].get("name")
     if name and len(output_names) > 1:  # tf.keras saved the names as it logged them.
         name = name.removeprefix(max((f"{o}_" for o in output_names if name.startswith(f"{o}_")), key=len, default=""))
@@ -147,10 +173,10 @@ def _optimizer(described: Any, release: Release, custom_objects: Mapping[str, An
         settings["learning_rate"] = _build("schedule", rate, schedules, custom_objects)
         if isinstance(settings["learning_rate"], str):
             raise _unknown("schedule", settings["learning_rate"])
-    if kind not in custom_objects and "use_ema" not in settings:
-        _update_old_settings(kind, settings, release)
     if not isinstance(described, Mapping):
         return optimizers.get(described)
+    if kind not in custom_objects and "use_ema" not in settings:
+        _update_old_settings(kind, settings, release)
     optimizer = _build("optimizer", {**described, "config": settings}, optimizers, custom_objects)
     if isinstance(optimizer, str):
         raise _unknown("optimizer", optimizer)

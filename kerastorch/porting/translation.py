@@ -47,6 +47,8 @@ class LayerError(ValueError):
 
 def translate(config: Mapping[str, Any], release: Release, custom_objects: Mapping[str, Any]) -> Translation:
     """Write the program for a Keras model config. No weight is allocated."""
+    if release.version.startswith(("0.", "1.")):
+        raise ValueError(f"Keras {release.version} wrote it. Files open from Keras 2.0 on.")
     model = read_architecture(config)
     graph = model.graph
     assert graph is not None
@@ -112,7 +114,9 @@ class Translator(Builder):
 
     def apply(self, layer: Layer, /, *args: Any, **kwargs: Any) -> Any:
         outer = self.layer, self.frozen, self.training
-        self.layer, self.frozen = layer, self.frozen or not layer.options.get("trainable", True)
+        # In Keras 3 a layer that was thawed inside a frozen model trains.
+        inherited = self.frozen and not (self.release.since(3) and self.layer.graph and self.scope.block.path)
+        self.layer, self.frozen = layer, inherited or not layer.options.get("trainable", True)
         asked = kwargs.pop("training", None)
         # From 3.0 to 3.15 the mode of fit or predict overrode the one that a call asked for.
         if asked is not None and (self.release.since(3, 16) or not self.release.since(3)):
@@ -145,9 +149,11 @@ class Translator(Builder):
                 args = tree_map(lambda x: self.cast(x, self.dtype) if isinstance(x, Signal) else x, args)
             outputs = rule.write(self, layer.options, *args, **kwargs)
             layer.options.check_all_read()
-            if rule.mask != "own":
+            # Keras 3.0 to 3.3 lost the masks of inputs that came as a list.
+            lost = self.release.since(3) and not self.release.since(3, 4) and bool(args) and type(args[0]) is list
+            if rule.mask != "own" or lost:
                 keeps = rule.mask == "keep" or (rule.mask == "keep since 3" and self.release.since(3))
-                mask = flatten(args)[0].mask if keeps else None
+                mask = flatten(args)[0].mask if keeps and not lost else None
                 outputs = tree_map(lambda x: replace(x, mask=mask) if isinstance(x, Signal) else x, outputs)
         outputs = penalties.penalize_activity(self, outputs)
         layer.output_shapes = [output.keras_shape for output in flatten(outputs) if isinstance(output, Signal)]
@@ -161,7 +167,9 @@ class Translator(Builder):
         inputs = self.plain(inputs)
         key = (model, *((x.shape[1:], x.dtype, x.mask and x.mask.shape[1:]) for x in inputs))
         # A penalty on activity is held by a submodule, so each call needs its own.
-        if key not in self.blocks or any(map(penalties.activity_regularizer, model.walk())):
+        if key not in self.blocks or any(
+            penalties.activity_regularizer(x) or x.kind == "AddLoss" for x in model.walk()
+        ):
             self.blocks[key] = self._write_block(model, inputs)
         block, outputs = self.blocks[key]
         variable = self.call(self.hold(block, model.name), *_with_masks(inputs))
@@ -213,7 +221,7 @@ def _output_names(graph: Graph) -> list[str]:
     if isinstance(graph.outputs, dict):
         return list(graph.outputs)
     names = [graph.layers[ref.key].name for ref in refs_in(graph.outputs)]
-    unique = Names(())
+    unique = Names(name for name in names if names.count(name) == 1)
     return [name if names.count(name) == 1 else unique.claim(name) for name in names]
 
 

@@ -86,6 +86,26 @@ def shared():
     return keras.Model([left, right], y), keras.optimizers.Adam(0.01), keras.losses.Huber(0.5)
 
 
+def adapted():
+    """Its input has no width, its optimizer is a name, and its base lists the thawed layer's weights first."""
+    normalization = L.Normalization()
+    normalization.adapt(np.random.default_rng(0).normal(1, 2, (20, 6)))
+    base = keras.Sequential([L.Dense(6, name="block/first"), L.Dense(6, name="block/second")])
+    base.trainable, base.layers[1].trainable = False, True
+    layers = [normalization, base, L.Reshape((3, 2)), L.LocallyConnected1D(2, 2), L.Flatten(), L.Dense(2)]
+    return keras.Sequential(layers), "adam", "mse"
+
+
+def added_loss():
+    x = keras.Input((5, 4, 2))
+    y = L.LocallyConnected2D(3, (2, 3), (2, 1))(x)
+    y = tf.nn.space_to_depth(tf.pad(y, [[0, 0], [2, 0], [1, 1], [0, 0]], "SYMMETRIC"), 2)
+    y = tf.slice(tf.add_n([y, tf.tanh(y), y]), [0, 1, 0, 2], [-1, 1, -1, 6])
+    model = keras.Model(x, tf.gather(y, [3, 0], axis=3))
+    model.add_loss(tf.reduce_mean(tf.square(y)))
+    return model, legacy.SGD(0.05), "mse"
+
+
 def save(build, *suffixes):
     keras.backend.clear_session()
     keras.utils.set_random_seed(0)
@@ -137,4 +157,6 @@ if __name__ == "__main__":
     save(operations, ".h5")
     save(graph_nodes, ".h5")
     save(shared, ".h5", ".keras")
+    save(adapted, ".h5", ".keras")
+    save(added_loss, ".h5")
     save_cudnn()

@@ -23,7 +23,9 @@ def test_activations():
 def test_activation_layers():
     layers = [L.ReLU(6.0), L.ReLU(0.7), L.ReLU(0.8, 0.1, 0.2), L.ReLU(threshold=0.3), L.LeakyReLU(), L.ELU(0.5)]
     layers += [L.PReLU(), L.PReLU(shared_axes=[1, 2]), L.PReLU(shared_axes=[2]), L.Softmax(1), L.Softmax((1, 2))]
-    check(branches((3, 4, 2), *layers, L.Dense(2, activation=L.LeakyReLU(0.1)), before=L.Conv2D(3, 1)))
+    model = branches((3, 4, 2), *layers, L.Dense(2, L.LeakyReLU(0.1)), L.Dense(2, L.PReLU()), before=L.Conv2D(3, 1))
+    model(example(model))  # A layer that serves as an activation gets its weights on the first call.
+    check(model)
 
 
 @pytest.mark.parametrize("shape", [(9, 4), (7, 8, 4), (5, 6, 5, 4), (None, None, 4)])
@@ -120,6 +122,22 @@ def test_recurrent(kind, masked):
     layers += [] if kind is L.SimpleRNN else [kind(2, recurrent_activation="hard_sigmoid")]
     layers += [L.GRU(2, reset_after=False)] if kind is L.GRU else []
     check(branches((5,), *layers, before=L.Embedding(5, 3, mask_zero=masked), dtype="int32"))
+
+
+def test_convolutional_lstm():
+    layers = [L.ConvLSTM2D(2, (2, 3), 2, "same", return_sequences=True, go_backwards=True, return_state=True)]
+    layers += [
+        L.ConvLSTM2D(2, 2, dilation_rate=2, use_bias=False),
+        L.Bidirectional(L.ConvLSTM2D(1, 2, activation="elu")),
+    ]
+    check(branches((3, 4, 5, 2), *layers, L.ConvLSTM2D(2, 3, padding="same", return_sequences=True, **FIRST)))
+
+
+def test_a_layer_thawed_inside_a_frozen_model_trains():
+    base = stack((3,), L.Dense(3), L.Dense(3))
+    base.trainable, base.layers[1].trainable = False, True
+    module = check(stack((3,), base, L.Dense(2)))
+    assert [parameter.requires_grad for parameter in module.parameters()] == [False] * 2 + [True] * 4
 
 
 def test_encoder_state_starts_the_decoder():
@@ -323,6 +341,10 @@ def test_integer_pixels_and_float64():
         check(stack((3,), L.Dense(2, dtype="float64"), dtype="float64"), train=False).state_dict().popitem()[1].dtype
         == torch.float64
     )
+
+
+def test_a_layer_with_few_settings_is_not_taken_for_an_operation_in_an_h5_file():
+    check(branches((3, 2), L.SpatialDropout1D(0.5), lambda x: x + 1), suffix=".h5")
 
 
 def test_legacy_h5_written_by_keras_3():

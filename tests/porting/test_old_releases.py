@@ -1,8 +1,10 @@
-"""Files laid out as Keras 2.0 to 2.3 wrote them, against those releases' formulas written out in NumPy."""
+"""Files laid out as earlier releases wrote them, against those releases' formulas written out in NumPy."""
 
+import contextlib
 import json
 
 import h5py
+import keras
 import numpy as np
 import pytest
 import torch
@@ -65,6 +67,21 @@ def test_bilinear_upsampling_changed_with_tensorflow_2(version, want):
     assert got.flatten().tolist() == want
 
 
+@pytest.mark.parametrize(
+    ("op", "flag", "want"),
+    [
+        ("ResizeBilinear", None, [0, 3, 6, 6]),
+        ("ResizeBilinear", "align_corners", [0, 2, 4, 6]),
+        ("ResizeBilinear", "half_pixel_centers", [0, 1.5, 4.5, 6]),
+        ("ResizeNearestNeighbor", None, [0, 0, 6, 6]),
+    ],
+)
+def test_a_resize_node_keeps_its_alignment(op, flag, want):
+    node = {"node_def": {"op": op, "attr": {flag: {"b": True}} if flag else {}}, "constants": {"1": [1, 4]}}
+    model = kt.model_from_json(sequential_json((1, 2, 1), ("TensorFlowOpLayer", node), version="2.2.4-tf"))
+    assert model.module(torch.tensor([0.0, 6.0]).view(1, 1, 2, 1)).flatten().tolist() == pytest.approx(want)
+
+
 @pytest.mark.parametrize(("version", "order"), [("2.0.5", [1, 0]), ("2.2.4", [0, 1])])
 def test_the_first_releases_sorted_the_optimizer_slots_by_name(version, order, tmp_path):
     """Two layers of one shape, so that only the order tells their slots apart. Later ones added dummies to Adam's."""
@@ -87,14 +104,74 @@ def test_a_frozen_base_that_the_file_does_not_mark_is_found_from_the_optimizer(t
     training = {"optimizer_config": {"class_name": "RMSprop", "config": {"lr": 0.1, "decay": 0.0}}, "loss": "mse"}
     model = kt.load_model(write_h5(tmp_path / "m", json.dumps(config), weights, training, [np.ones((3, 1))]))
     assert [parameter.requires_grad for parameter in model.module.parameters()] == [False, True]
-    with pytest.raises(ValueError, match="do not fit its trainable weights.*compile=False"):
-        kt.load_model(write_h5(tmp_path / "m", json.dumps(config), weights, training, [np.ones((5, 1))]))
+    with pytest.warns(UserWarning, match="not compiled.*do not fit its trainable weights"):
+        model = kt.load_model(write_h5(tmp_path / "m", json.dumps(config), weights, training, [np.ones((5, 1))]))
+    assert not model.compiled
 
 
-def test_an_authors_own_function_is_not_taken_for_a_later_built_in(tmp_path):
-    training = {"optimizer_config": {"class_name": "SGD", "config": {"lr": 0.1}}, "loss": "dice"}
-    with pytest.raises(ValueError, match="'dice' is not one of Keras's"):
-        kt.load_model(write_h5(tmp_path / "m", sequential_json((2,), ("ReLU", {})), {"layer0": {}}, training))
+def load_compiled(tmp_path, version="2.2.4", **training):
+    text = sequential_json((2,), ("Dense", {"units": 2, "use_bias": False}), version=version)
+    training = {"optimizer_config": {"class_name": "SGD", "config": {"lr": 0.1}}, "loss": "mse"} | training
+    return kt.load_model(write_h5(tmp_path / "m", text, {"layer0": {"kernel": np.eye(2)}}, training))
+
+
+@pytest.mark.parametrize(
+    ("training", "reason"),
+    [
+        ({"loss": "dice"}, "'dice' is not one of Keras's"),
+        ({"loss": None}, "without a loss"),
+        ({"optimizer_config": {"class_name": "Addons>AdamW", "config": {"lr": 0.1}}}, "'AdamW' is not one of Keras's"),
+        ({"optimizer_config": None}, "does not name its optimizer"),
+    ],
+)
+def test_settings_that_are_not_keras_own_leave_a_model_uncompiled(training, reason, tmp_path):
+    with pytest.warns(UserWarning, match=f"not compiled.*{reason}"):
+        model = load_compiled(tmp_path, **training)
+    assert not model.compiled
+    assert model.predict_on_batch(np.array([[1.0, 2.0]])).tolist() == [[1, 2]]
+
+
+def test_an_authors_own_metric_is_left_out(tmp_path):
+    with pytest.warns(UserWarning, match="without one of its metrics.*'precision'"):
+        model = load_compiled(tmp_path, loss="cosine_proximity", metrics=["precision", "mae"])
+    logs = model.test_on_batch(np.array([[3.0, 4.0]]), np.array([[1.0, 0.0]]), return_dict=True)
+    assert logs == pytest.approx({"loss": -0.6, "mae": 3})
+
+
+def test_early_keras_3_gave_its_own_functions_no_home(tmp_path):
+    loss = {"module": "builtins", "class_name": "function", "config": "mean_squared_error"}
+    assert load_compiled(tmp_path, "3.3.3", loss=loss).test_on_batch(np.ones((1, 2)), -np.ones((1, 2))) == 4
+
+
+def test_an_optimizer_given_by_name_takes_its_rate_from_its_variables(tmp_path):
+    text = sequential_json((1,), ("Dense", {"units": 1, "use_bias": False}), version="3.3.3")
+    variables = [7, 0.25, np.full((1, 1), 2), np.full((1, 1), 3)]
+    path = write_h5(tmp_path / "m", text, {"layer0": {"k": [[1]]}}, {"optimizer": "adam", "loss": "mse"}, variables)
+    optimizer = kt.load_model(path).optimizer
+    assert (optimizer.iterations, optimizer.learning_rate) == (7, 0.25)
+    assert optimizer.slots["velocity"]["layer0.weight"] == 3
+
+
+@pytest.mark.parametrize(("version", "want"), [("3.3.3", 2), ("3.8.0", 4), (None, 4)])
+def test_merging_lost_the_mask_in_early_keras_3(version, want):
+    x = keras.Input((2, 1))
+    masked = keras.layers.Masking()(x)
+    mean = keras.layers.GlobalAveragePooling1D()(keras.layers.Add()([masked, masked]))
+    config = json.loads(keras.Model(x, mean).to_json())
+    config["config"]["layers"][-1]["inbound_nodes"][0]["kwargs"] = {}
+    with contextlib.nullcontext() if version else pytest.warns(UserWarning, match="which Keras 3"):
+        model = kt.model_from_json(json.dumps(config | {"keras_version": version}))
+    assert model.predict_on_batch(np.array([[[2.0], [0.0]]])) == want
+
+
+def test_json_that_spells_out_a_calls_defaults_is_from_before_they_were_obeyed():
+    x = keras.Input((4, 4, 1))
+    config = json.loads(keras.Model(x, keras.layers.RandomRotation(0.4)(x)).to_json())
+    config["config"]["layers"][-1]["inbound_nodes"][0]["kwargs"] = {"training": True}
+    with pytest.warns(UserWarning, match="read as 3.15"):
+        model = kt.model_from_json(json.dumps(config))
+    images = RNG.normal(size=(2, 4, 4, 1)).astype("float32")
+    assert np.array_equal(model.predict_on_batch(images), images)
 
 
 def test_a_frozen_batch_norm_infers_whatever_release_wrote_it():

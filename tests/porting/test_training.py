@@ -74,6 +74,14 @@ def test_several_outputs_keep_their_names_losses_and_weights():
         ported.predict([x[0][:, :2], x[1]], verbose=0)
 
 
+def test_classes_stay_last_where_the_shapes_tie():
+    model = stack((3, 3), L.Dense(3))
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
+    x, y = example(model), np.arange(12).reshape(4, 3) % 2
+    with quiet():
+        assert kt.from_keras(model).test_on_batch(x, y) == pytest.approx(model.test_on_batch(x, y), rel=1e-5)
+
+
 def test_a_custom_loss_is_asked_for(tmp_path):
     def quartic(y_true, y_pred):
         return ((y_true - y_pred) ** 4).mean(-1)
@@ -82,8 +90,8 @@ def test_a_custom_loss_is_asked_for(tmp_path):
     model.compile("sgd", quartic)
     with quiet():
         model.save(path := tmp_path / "model.keras")
-    with pytest.raises(ValueError, match=r"'quartic'.*custom_objects.*compile=False"):
-        kt.load_model(path)
+    with pytest.warns(UserWarning, match=r"not compiled.*'quartic'.*custom_objects"):
+        assert not kt.load_model(path).compiled
     assert not kt.load_model(path, compile=False).compiled
     x = example(model)
     got = kt.load_model(path, {"quartic": quartic}).evaluate(x, x[:, :1], verbose=0)

@@ -1,6 +1,7 @@
 """Activations, by name and as layers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -67,11 +68,7 @@ def activate(b: Builder, x: Signal, described: Any) -> Signal:
     if described in (None, "linear"):
         return x
     if isinstance(described, dict) and described.get("class_name") in RULES:
-        layer = read_layer(described)
-        y = b.apply(layer, x)
-        if layer.weights:
-            raise ValueError(f"its activation is a {layer.kind}, which has weights. Make that a layer of its own")
-        return y
+        return b.apply(b.layer.inner.setdefault("activation", read_layer(described)), x)
     function = function_for(b, described)
     if function is F.glu:
         return b.infer(function, x)
@@ -94,9 +91,10 @@ def relu_of(
     return b.same(layers.general_relu, x, float(negative_slope), top, float(threshold))
 
 
-@rule("ReLU", mask="keep")
+@rule("ReLU", mask="own")
 def relu(b: Builder, o: Options, x: Signal) -> Signal:
-    return relu_of(b, x, o.number("negative_slope", 0), o.get("max_value"), o.number("threshold", 0))
+    y = relu_of(b, x, o.number("negative_slope", 0), o.get("max_value"), o.number("threshold", 0))
+    return y if b.release.version.endswith("-tf") else replace(y, mask=x.mask)  # The first tf.keras dropped it.
 
 
 @rule("LeakyReLU", mask="keep")

@@ -58,7 +58,11 @@ def multi_head_attention(
     module = b.module(
         layers.MultiHeadAttention,
         *(query.size(-1), key.size(-1), value.size(-1), math.prod(output_shape)),
-        **{"heads": heads, "key_dim": key_dim, "value_dim": value_dim, "bias": bias, "dropout": dropout},
+        heads=heads,
+        key_dim=key_dim,
+        value_dim=value_dim,
+        bias=bias,
+        dropout=dropout,
         key_heads=key_heads if key_heads != heads else None,
         zero_masked=zero_masked,
         weights=weights,

@@ -20,7 +20,7 @@ from kerastorch.porting.weights import Weight, kernel_axes
 
 Pairs = list[tuple[int, int]]  # Padding before and after, for each spatial axis in order.
 
-_CONV = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 def spatial(b: Builder, o: Options, x: Signal) -> tuple[Signal, int]:
@@ -57,7 +57,7 @@ def depthwise(b: Builder, o: Options, x: Signal) -> Signal:
         return activate(b, _convolve(b, o, x, width, channels, [kernel, *_bias(b, o, width)]), o.get("activation"))
     x, filters = _convolve(b, o, x, width, channels, [kernel], "depthwise"), o.size("filters")
     weights = [_kernel(b, "pointwise", (*[1] * rank, width, filters), flip=False), *_bias(b, o, filters)]
-    mix = b.module(_CONV[rank - 1], width, filters, 1, bias=len(weights) > 1, role="pointwise", weights=weights)
+    mix = b.module(CONVOLUTIONS[rank - 1], width, filters, 1, bias=len(weights) > 1, role="pointwise", weights=weights)
     return activate(b, b.make((x.shape[0], filters, *x.shape[2:]), mix, x), o.get("activation"))
 
 
@@ -68,7 +68,7 @@ def _convolve(
     kernel, stride, dilation = (o.sizes(key, rank, 1) for key in ("kernel_size", "strides", "dilation_rate"))
     window = tuple((size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True))
     mode = o.choice("padding", "valid", "same", "causal")
-    shape = (x.shape[0], filters, *_output_sizes(x, window, stride, mode))
+    shape = (x.shape[0], filters, *output_sizes(x, window, stride, mode))
     if mode == "same" and b.release.backend == "theano":
         pairs: Pairs | None = [(size // 2, (size - 1) // 2) for size in window]
     else:
@@ -82,7 +82,7 @@ def _convolve(
         x = pad(b, x, pairs)
     x = _avoid_crash(b, x, kernel, stride, x.size(1))
     module = b.module(
-        _CONV[rank - 1],
+        CONVOLUTIONS[rank - 1],
         *(x.size(1), filters, compact(kernel)),
         stride=compact(stride),
         padding=compact(inside),
@@ -129,12 +129,30 @@ def transposed(b: Builder, o: Options, x: Signal) -> Signal:
     return activate(b, y, o.get("activation"))
 
 
+@rule("LocallyConnected1D LocallyConnected2D")
+def locally_connected(b: Builder, o: Options, x: Signal) -> Signal:
+    """A convolution with a kernel of its own at each place."""
+    for key, only in (("padding", "valid"), ("data_format", "channels_last"), ("implementation", 1)):
+        o.choice(key, only)
+    x, rank, filters = b.plain(x), x.rank - 2, o.size("filters")
+    for dim, window in enumerate(zip(o.sizes("kernel_size", rank), o.sizes("strides", rank, 1), strict=True), 1):
+        x = b.infer("unfold", x, dim, *window)
+    places = tuple(x.size(dim) for dim in range(1, rank + 1))
+    x = b.infer("flatten", b.infer("flatten", b.infer("movedim", x, rank + 1, -1), rank + 1), 1, rank)
+    weights = [b.weight("kernel", (x.size(1), x.size(2), filters), "weight")]
+    weights += [b.weight("bias", (*places, filters), "bias")] if o.get("use_bias", True) else []
+    bias_shape = (x.size(1), filters) if len(weights) > 1 else None
+    module = b.module(layers.EinsumDense, "bpk,pkf->bpf", weights[0].shape, bias_shape, weights=weights)
+    y = b.make((*x.shape[:2], filters), module, x)
+    return activate(b, b.infer("unflatten", y, 1, places), o.get("activation"))
+
+
 @rule("MaxPooling#D AveragePooling#D MaxPool#D AvgPool#D")
 def pooling(b: Builder, o: Options, x: Signal) -> Signal:
     x, rank = spatial(b, o, x)
     window = o.sizes("pool_size", rank)
     stride, mode = o.sizes("strides", rank, window), o.choice("padding", "valid", "same")
-    shape = (*x.shape[:2], *_output_sizes(x, window, stride, mode))
+    shape = (*x.shape[:2], *output_sizes(x, window, stride, mode))
     pairs, maximum = _padding(x, window, stride, mode), b.layer.kind.startswith("Max")
     theano = mode == "same" and b.release.backend == "theano"
     if theano:
@@ -204,7 +222,7 @@ def _bias(b: Builder, o: Options, filters: int) -> list[Weight]:
     return [b.weight("bias", (filters,), "bias")] if o.get("use_bias", True) else []
 
 
-def _output_sizes(x: Signal, window: Sequence[int], stride: Sequence[int], mode: str) -> list[int | None]:
+def output_sizes(x: Signal, window: Sequence[int], stride: Sequence[int], mode: str) -> list[int | None]:
     return [
         size and (size - (width if mode == "valid" else 1)) // step + 1
         for size, width, step in zip(x.shape[2:], window, stride, strict=True)

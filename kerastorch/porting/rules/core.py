@@ -11,6 +11,7 @@ from kerastorch import layers
 from kerastorch.porting.architecture import flatten
 from kerastorch.porting.builder import Builder
 from kerastorch.porting.options import Options, as_tuple
+from kerastorch.porting.program import Part
 from kerastorch.porting.rules.activations import activate
 from kerastorch.porting.rules.registry import rule
 from kerastorch.porting.signals import Signal
@@ -64,10 +65,20 @@ def masking(b: Builder, o: Options, x: Signal) -> Signal:
     return Signal(b.call(torch.where, b.call("unsqueeze", mask, -1), x, 0.0), x.shape, x.dtype, mask=mask)
 
 
-@rule("Identity ActivityRegularization Layer", mask="keep", floats=False)
+@rule("Identity ActivityRegularization AddMetric Layer", mask="keep", floats=False)
 def identity(b: Builder, o: Options, x: Any) -> Any:
     o.skip("l1", "l2")  # Read with the activity regularizers.
+    o.skip("aggregation", "metric_name")  # Compiling says that an added metric is left out.
     return x
+
+
+@rule("AddLoss", needs="unconditional")
+def add_loss(b: Builder, o: Options, x: Signal) -> Signal:
+    """What tf.keras's `model.add_loss(tensor)` leaves in the graph."""
+    o.skip("unconditional")
+    y = b.same(b.hold(Part(layers.ActivityPenalty, (torch.mean, False)), b.layer.name), x)
+    b.scope.routine.kept.append(y.variable)
+    return y
 
 
 @rule("Dropout", mask="keep")

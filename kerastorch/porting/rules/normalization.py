@@ -135,6 +135,7 @@ def _module(
     """A torch.nn normalization, with just those of its weight and bias that Keras's has."""
     affine = _affine(b, o, shape)
     if len(affine) != 1:
-        return b.module(factory, *args, weights=affine + more, **settings, **{switch: bool(affine)})
+        settings[switch] = bool(affine)
+        return b.module(factory, *args, weights=affine + more, **settings)
     absent = "bias" if affine[0].name == "gamma" else "weight"
     return b.module(layers.without, absent, Part.of(factory, *args, **settings), weights=affine + more)

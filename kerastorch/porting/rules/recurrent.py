@@ -9,14 +9,17 @@ import torch
 from torch import Tensor
 
 from kerastorch import layers
+from kerastorch._torch import tree_map
 from kerastorch.porting.architecture import flatten
-from kerastorch.porting.builder import Builder
+from kerastorch.porting.builder import Builder, compact
 from kerastorch.porting.options import Options, class_and_options
+from kerastorch.porting.program import Part
 from kerastorch.porting.rules.activations import function_for
+from kerastorch.porting.rules.convolution import CONVOLUTIONS, output_sizes
 from kerastorch.porting.rules.core import mask_after_steps
 from kerastorch.porting.rules.registry import rule
 from kerastorch.porting.signals import Signal
-from kerastorch.porting.weights import Weight
+from kerastorch.porting.weights import Weight, kernel_axes
 
 _CLASSES: dict[str, Any] = {"SimpleRNN": layers.SimpleRNN, "LSTM": layers.LSTM, "GRU": layers.GRU}
 
@@ -34,7 +37,7 @@ def recurrent(b: Builder, o: Options, x: Any, initial_state: Any = ()) -> list[S
     units, sequences, states = cell.size("units"), bool(o.get("return_sequences")), bool(o.get("return_state"))
     reset_after = name == "GRU" and (cudnn or bool(cell.get("reset_after")))
     two_biases, noise = cudnn or reset_after, cell.number("recurrent_dropout", 0)
-    settings = {
+    settings: dict[str, Any] = {
         "bias": bool(cell.get("use_bias", True)),
         "activation": function_for(b, cell.get("activation", "tanh" if cudnn else "linear")),
         "gate_activation": function_for(b, cell.get("recurrent_activation", "sigmoid")),
@@ -85,6 +88,45 @@ def _from_cudnn(kernel: Tensor, units: int, then: Any) -> Tensor:
     """The CuDNN layers kept each gate's matrix in cuDNN's order of elements, under Keras's shape."""
     kernel = torch.cat([gate.reshape(units, -1).T for gate in kernel.split(units, 1)], 1)
     return then(kernel) if then else kernel
+
+
+@rule("ConvLSTM#D")
+def convolutional_lstm(b: Builder, o: Options, x: Any, initial_state: Any = ()) -> list[Signal] | Signal:
+    x, *initial = b.plain(flatten([x, initial_state]))
+    if x.mask or b.release.backend == "theano":
+        raise ValueError("it is supported without a mask, and not from Theano")
+    rank, first = x.rank - 3, o.channel_axis() == 1
+    if first:
+        x, *initial = (b.infer("movedim", item, -rank - 1, -1) for item in (x, *initial))
+    filters, bias, mode = o.size("filters"), bool(o.get("use_bias", True)), o.choice("padding", "valid", "same")
+    kernel, stride, dilation = (o.sizes(key, rank, 1) for key in ("kernel_size", "strides", "dilation_rate"))
+    axes, convolution, gates = kernel_axes(rank + 2), CONVOLUTIONS[rank - 1], 4 * filters
+    weights = [
+        b.weight("kernel", (*kernel, x.size(-1), gates), "input.weight", axes=axes),
+        b.weight("recurrent", (*kernel, filters, gates), "recurrent.weight", axes=axes, start="orthogonal"),
+        b.weight("bias", (gates,), "input.bias", forget_bias=bool(o.get("unit_forget_bias"))),
+    ]
+    sequences, states = bool(o.get("return_sequences")), bool(o.get("return_state"))
+    o.skip("zero_output_for_mask")
+    module = b.module(
+        layers.ConvLSTM,
+        Part.of(convolution, x.size(-1), gates, kernel, stride=compact(stride), dilation=compact(dilation), bias=bias),
+        Part.of(convolution, filters, gates, kernel, bias=False),
+        same=mode == "same",
+        activation=function_for(b, o.get("activation", "linear")),
+        gate_activation=function_for(b, o.get("recurrent_activation", "sigmoid")),
+        input_dropout=o.number("dropout", 0),
+        recurrent_dropout=o.number("recurrent_dropout", 0),
+        sequences=sequences,
+        states=states,
+        reverse=bool(o.get("go_backwards")),
+        weights=[replace(weight, folder="cell") for weight in weights[: 2 + bias]],
+    )
+    window = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
+    sizes = (*output_sizes(replace(x, shape=x.shape[:-1]), window, stride, mode), filters)
+    output, state = (Signal(None, (*x.shape[:count], *sizes), x.dtype) for count in (1 + sequences, 1))
+    results = b.unpack(b.call(module, x, *initial), [output, state, state] if states else output)
+    return tree_map(lambda y: b.infer("movedim", y, -1, -rank - 1), results) if first else results
 
 
 @rule("Bidirectional", mask="own")

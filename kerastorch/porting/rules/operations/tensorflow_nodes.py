@@ -27,7 +27,7 @@ def read_node(
         case "StridedSlice":
             return (args[0], _slices(*args[1:], **attributes)), {}
     kwargs = {_NAMES.get(key, key): value for key, value in attributes.items() if not key.startswith("_")}
-    return tuple(args), {key: value for key, value in kwargs.items() if value or key not in ("Truncate", "batch_dims")}
+    return tuple(args), {key: value for key, value in kwargs.items() if value or key != "Truncate"}
 
 
 def _attribute(value: Mapping[str, Any]) -> Any:
