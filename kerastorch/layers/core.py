@@ -34,6 +34,9 @@ class EinsumDense(nn.Module):
 def without(name: str, layer: nn.Module) -> nn.Module:
     """`layer`, with its weight or its bias removed."""
     setattr(layer, name, None)
+    if name == "weight" and isinstance(layer, nn.GroupNorm):  # PyTorch 2.11's backward fails on a bias alone.
+        del layer.weight
+        layer.register_buffer("weight", torch.ones(layer.num_channels), persistent=False)
     return layer
 
 

@@ -127,7 +127,7 @@ def _model_from(file: KerasFile, custom_objects: Mapping[str, Any], compile: boo
             load_optimizer_state(model.optimizer, stored, translation, module, has_old_optimizer(training))
             if isinstance(described_optimizer(training), str) and file.release.since(3) and len(stored) > 1:
                 model.optimizer.learning_rate = float(str(stored[1]))  # A callback may have changed it.
-        except (ValueError, TypeError, KeyError) as error:
+        except Exception as error:
             # Predictions do not depend on any of this, and an uncompiled model cannot train on wrong settings.
             warnings.warn(
                 f"The model is loaded, but not compiled: {str(error).rstrip('.')}. To train or evaluate it, call "

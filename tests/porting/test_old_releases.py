@@ -47,6 +47,14 @@ def test_theano_convolves_and_pads_at_the_front(tmp_path):
     np.testing.assert_allclose(model.predict(x, verbose=0)[0], want.ravel(), atol=1e-6)
 
 
+@pytest.mark.parametrize(("backend", "want"), [("theano", [2, 1, 0, 0]), ("tensorflow", [1, 2, 3, 0])])
+def test_theano_centres_a_strided_transposed_convolution(backend, want, tmp_path):
+    conv = {"filters": 1, "kernel_size": [1, 3], "strides": [1, 2], "padding": "same", "use_bias": False}
+    text = sequential_json((1, 2, 1), ("Conv2DTranspose", conv), backend=backend)
+    model = kt.load_model(write_h5(tmp_path / "m", text, {"layer0": {"k": np.reshape([1, 2, 3], (1, 3, 1, 1))}}))
+    assert model.module(torch.tensor([1.0, 0.0]).view(1, 1, 2, 1)).flatten().tolist() == want
+
+
 def test_an_old_gru_resets_first_and_its_hard_sigmoid_has_the_old_slope(tmp_path):
     gru = {"units": 2, "activation": "tanh", "recurrent_activation": "hard_sigmoid", "implementation": 0}
     w, u, b, x = (RNG.normal(size=shape) for shape in [(3, 6), (2, 6), (6,), (1, 4, 3)])

@@ -108,7 +108,7 @@ def transposed(b: Builder, o: Options, x: Signal) -> Signal:
         last = step if same else max(window, step)  # How many outputs the last input accounts for.
         if extra is not None:
             last = (window % 2 if same else window) + int(extra)
-        before = max(window - last, 0) // 2
+        before = window // 2 if same and b.release.backend == "theano" else max(window - last, 0) // 2
         crops.append((before, window - last - before))
         sizes.append(size and (size - 1) * step + last)
     flip = b.release.backend == "theano" and rank == 2
