@@ -25,6 +25,7 @@ def load_model(
     filepath: PathLike,
     custom_objects: Mapping[str, Any] | None = None,
     compile: bool = True,
+    safe_mode: bool = True,
     *,
     module: nn.Module | None = None,
 ) -> Model:
@@ -32,6 +33,7 @@ def load_model(
 
     Trees of `torch.nn` layers and ported Keras models are rebuilt unaided. For any other class pass the `module` to
     load into, or name the class in `custom_objects`, as you do a subclass of Model and your own losses and metrics.
+    Keras's `safe_mode` has no effect: code in a file is never run.
 
     >>> model = kt.Model(nn.Sequential(nn.Linear(3, 8), nn.ReLU(), nn.Linear(8, 1)))
     >>> model.compile(kt.optimizers.Adam(0.25), "mse")

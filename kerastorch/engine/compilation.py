@@ -13,6 +13,8 @@ from kerastorch.losses.torch_loss import FUNCTIONS, as_functional
 from kerastorch.protocols import State
 from kerastorch.utils.config import deserialize, serialize
 
+_RELABELLED = "__metric__"
+
 
 def compile_config(runtime: Runtime) -> State:
     """Describe how the runtime was compiled."""
@@ -20,7 +22,7 @@ def compile_config(runtime: Runtime) -> State:
     return serialize(
         {
             "optimizer": by_key.get(LONE, by_key or None),
-            **tree_map(_describe_torch_loss, runtime.objective.arguments),
+            **tree_map(_describe, runtime.objective.arguments),
             "run_eagerly": runtime.run_eagerly,
             "steps_per_execution": runtime.steps_per_execution,
             "jit_compile": runtime.jit_compile,
@@ -28,8 +30,10 @@ def compile_config(runtime: Runtime) -> State:
     )
 
 
-def _describe_torch_loss(value: Any) -> Any:
-    """PyTorch's losses have no `get_config`, but keep each argument in an attribute of the same name."""
+def _describe(value: Any) -> Any:
+    """What `get_config` leaves out: a metric's later names, and the arguments of PyTorch's losses."""
+    if isinstance(value, metrics.Metric) and value._relabelled:
+        return {_RELABELLED: value, "name": value.name, "class_names": value.class_names}
     if isinstance(value, partial) and as_functional(value):
         return losses.get(value)
     if type(value) not in FUNCTIONS:
@@ -46,4 +50,14 @@ def compile_arguments(config: Mapping[str, Any], custom_objects: Mapping[str, An
     known = {
         (".".join(member.__module__.split(".")[:2]), member.__name__): member for member in exported if callable(member)
     }
-    return deserialize(config, known, custom_objects)
+    return tree_map(_relabel, deserialize(config, known, custom_objects), is_leaf=_is_relabelled)
+
+
+def _is_relabelled(value: Any) -> bool:
+    return isinstance(value, Mapping) and _RELABELLED in value
+
+
+def _relabel(value: Any) -> Any:
+    if not _is_relabelled(value):
+        return value
+    return metrics.get(value[_RELABELLED], value["name"], class_names=value["class_names"])

@@ -21,8 +21,9 @@ class Weights:
 
     @property
     def layers(self) -> list[nn.Module]:
-        """The module's direct children, or the module itself if it has none."""
-        return list(self._runtime.module.children()) or [self._runtime.module]
+        """The module's direct children, or the module itself if it has none. A ported model's are in Keras's places."""
+        module: Any = self._runtime.module
+        return module.keras_layers() if hasattr(module, "keras_layers") else list(module.children()) or [module]
 
     def get_layer(self, name: str | None = None, index: int | None = None) -> nn.Module:
         """A submodule by its name in `named_modules`, or by its place in `layers`."""

@@ -56,6 +56,7 @@ def get(identifier: Any, name: str | None = None, *, class_names: Sequence[str] 
     metric.name = name or (identifier if isinstance(identifier, str) else metric.name)
     if class_names is not None:
         metric.class_names = list(class_names)
+    metric._relabelled |= bool(name or class_names or isinstance(identifier, str))
     return metric
 
 

@@ -93,6 +93,7 @@ class Metric(Configurable):
     # What the entries of a per-class result are called in the logs, in place of their numbers.
     class_names: Sequence[str] | None = None
     takes_weights = True
+    _relabelled = False  # Whether `get` gave it names that its constructor's arguments do not hold.
     _exact = False  # Whether the result stays float64. float32 would round a count above 2 ** 24.
 
     def __init__(self, dtype: Any = None, name: str | None = None) -> None:

@@ -99,6 +99,15 @@ class NestedModel(nn.Module):
         return self._runners["forward"](self, *inputs)
 
 
+class _Parts(nn.ModuleList):
+    """The modules that one Keras layer became. It is not in the model's tree, so it passes `trainable` on to them."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        for part in self if name == "trainable" else ():
+            part.trainable = value
+        super().__setattr__(name, value)
+
+
 def _construct(part: Any) -> Any:
     return part.factory(*map(_construct, part.args), **part.kwargs) if isinstance(part, Part) else part
 
@@ -157,6 +166,16 @@ class PortedModule(NestedModel):
         for module in self.modules():
             if isinstance(module, layers.LSTM | layers.GRU | layers.SimpleRNN):
                 module.reset_states()
+
+    def keras_layers(self) -> list[nn.Module]:
+        """A module for each of Keras's `layers`, so that places in the list agree. One that has none is an Identity."""
+        children, found = dict(self.named_children()), []
+        for layer in self._model.children():
+            if layer.kind != "InputLayer" or self._model.kind != "Sequential":
+                owners = {target.partition(".")[0] for weight in layer.all_weights() for target in weight.targets}
+                parts = [children[name] for name in sorted(owners)] or [children.get(layer.name, nn.Identity())]
+                found.append(parts[0] if len(parts) == 1 else _Parts(parts))
+        return found
 
     def make_example_input(self, device: torch.device) -> Any:
         """Zeros to call the module on, for `summary` and `export`, or None if Keras's shapes leave a size open."""

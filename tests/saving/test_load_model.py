@@ -356,3 +356,12 @@ def test_a_ported_model_reloads_unaided_inside_stock_containers():
     ported = kt.from_keras(keras.Sequential(layers)).module.cpu()
     net = nn.Sequential(ported, kt.layers.GaussianNoise(0.5), nn.Linear(5, 2))
     assert_computes_the_same(net, reloaded(net), torch.randn(3, 4))
+
+
+def test_metrics_keep_the_names_that_get_gave_them(tmp_path):
+    model, x = kt.Model(nn.Linear(2, 2)), torch.rand(6, 2)
+    scores = kt.metrics.get("f1_score", "f1", class_names=["cat", "dog"])
+    model.compile("sgd", "categorical_crossentropy", metrics=[kt.metrics.get("mae"), scores])
+    model.save(tmp_path / "model.h5")
+    logs = kt.load_model(tmp_path / "model.h5").test_on_batch(x, torch.eye(2).repeat(3, 1), return_dict=True)
+    assert list(logs) == ["loss", "mae", "f1_cat", "f1_dog"]

@@ -1,7 +1,7 @@
 """Max pooling whose windows do not overlap, in operations that Inductor vectorizes over the channels."""
 
 import itertools
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,14 +11,15 @@ from kerastorch._torch import realized
 
 aten = torch.ops.aten
 MAX_WINDOW = 9
+_DEFAULTS: list[Any] = [[], [0], [1], False]
 
 
 def spell_out_pools(graph: fx.Graph) -> None:
     """Replace each such pool and its gradient. Between them go a byte for each window, and not PyTorch's eight."""
     for node in graph.find_nodes(op="call_function", target=aten.max_pool2d_with_indices.default):
-        x, window, *options = node.args
+        x, window, *options = cast(list[Any], node.args)
         window = (window * 2)[:2]
-        stride, padding, dilation, ceil_mode = [*options, *[[], [0], [1], False][len(options) :]]
+        stride, padding, dilation, ceil_mode = options + _DEFAULTS[len(options) :]
         tiles = (stride * 2)[:2] in ([], window) and not any(padding) and set(dilation) == {1} and not ceil_mode
         shape, strides = x.meta.get("layout", ((), ()))
         readers: list[Any] = [user for item in node.users if item.args[1] == 1 for user in item.users]
