@@ -19,32 +19,36 @@ class DeferredMetrics:
     def __init__(self) -> None:
         self._terms: list[MetricTerm] = []
         self._shapes: Any = None
-        self._batches: list[tuple[Tensor, ...]] = []
+        # Small tensors kept from each step would pin the heap's holes, and every large gradient would need a new one.
+        self._stacks: list[Tensor] = []
+        self._count = 0
 
     def __call__(self, terms: list[MetricTerm], y: Any, y_pred: Any, weight: Any) -> None:
         plain = type(y) is Tensor and type(y_pred) is Tensor and (weight is None or type(weight) is Tensor)
-        shapes = plain and (y.shape, y.dtype, y_pred.shape, weight is None or weight.shape)
+        shapes = plain and (y.shape, y.dtype, y_pred.shape, y_pred.dtype, weight is None or weight.shape)
+        parts = (y, y_pred) if weight is None else (y, y_pred, weight)
         if shapes != self._shapes or terms is not self._terms:
             self.flush()
-            parts = (y, y_pred) if weight is None else (y, y_pred, weight)
             if not plain or has_mask(y_pred) or y_pred.numel() > _MAX_BATCH_ELEMENTS or not _share_rows(parts):
                 update_metrics(terms, y, y_pred, weight)
                 return
             self._terms, self._shapes = terms, shapes
-            self._limit = min(_MAX_BATCHES, _MAX_ELEMENTS // max(y_pred.numel(), 1))
-        # An output may be a view of a parameter, which the update is about to change.
-        kept = y, y_pred.detach().clone()
-        self._batches.append(kept if weight is None else (*kept, weight))
-        if len(self._batches) >= self._limit:
+            self._limit = min(_MAX_BATCHES, max(_MAX_ELEMENTS // max(y_pred.numel(), y.numel(), 1), 1))
+        if not self._count:
+            self._stacks = [part.new_empty(self._limit, *part.shape) for part in parts]
+        for stack, part in zip(self._stacks, parts, strict=True):
+            stack[self._count] = part.detach() if part.requires_grad else part
+        self._count += 1
+        if self._count == self._limit:
             self.flush()
 
     def flush(self) -> None:
         """Bring the metrics up to date."""
-        if self._batches:
-            batches, self._batches = self._batches, []
-            y, y_pred, *weight = batches[0] if len(batches) == 1 else map(torch.cat, zip(*batches, strict=True))
+        if self._count:
+            y, y_pred, *weight = (stack[: self._count].flatten(0, 1) for stack in self._stacks)
+            self._stacks, self._count = [], 0
             update_metrics(self._terms, y, y_pred, weight[0] if weight else None)
 
 
 def _share_rows(parts: tuple[Tensor, ...]) -> bool:
-    return all(part.ndim and part.shape[0] == parts[0].shape[0] for part in parts)
+    return all(part.ndim and len(part) == len(parts[0]) and part.layout is torch.strided for part in parts)
