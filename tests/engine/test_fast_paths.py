@@ -17,6 +17,7 @@ import kerastorch as kt
 from kerastorch.engine.fast import kernels, linear, path, pooling, program, traced
 from kerastorch.engine.fast.purity import Impure, Watch
 from kerastorch.engine.fast.recording import record
+from kerastorch.engine.fast.threads import on_threads
 
 SPARSE = "sparse_categorical_crossentropy"
 SETTINGS = {"scale": 1.0}
@@ -198,6 +199,19 @@ def test_attention_with_quick_dropout_matches_pytorchs_when_none_is_dropped(kind
     outputs = attend(0.0), kernels.Kernels(True, True).call(attend, [0.25], {})
     torch.testing.assert_close(*[(y, torch.autograd.grad(y.sin().sum(), x)) for y in outputs], rtol=1e-4, atol=1e-5)
     assert rates == [0.25]
+
+
+def test_a_small_replay_on_one_thread_gives_the_bits_of_two():
+    module, x = nn.Sequential(nn.Linear(30, 64), nn.ReLU(), nn.Linear(64, 10)), torch.randn(64, 30)
+
+    def weights(**options):
+        model = kt.Model(copy.deepcopy(module), device="cpu")
+        model.compile("adam", SPARSE, **options)
+        model.fit(x, np.arange(64) % 10, epochs=5, shuffle=False, verbose=0)
+        assert torch.get_num_threads() == 2 and model.execution_path.startswith("eager" if options else "replayed")
+        return model.module.state_dict()
+
+    torch.testing.assert_close(on_threads(2, weights), on_threads(2, weights, run_eagerly=True), rtol=0, atol=0)
 
 
 def test_a_hook_that_keeps_activations_sees_pytorchs_layout():

@@ -13,6 +13,7 @@ from kerastorch.engine.fast.compiling import build_compiled
 from kerastorch.engine.fast.purity import Impure, Watch
 from kerastorch.engine.fast.recording import Function, record
 from kerastorch.engine.fast.replay import build_replay
+from kerastorch.engine.fast.threads import on_threads
 from kerastorch.engine.logs import Entry
 from kerastorch.engine.objective import update_metrics
 from kerastorch.engine.runtime import Purpose
@@ -114,14 +115,7 @@ class Program:
         return self._threaded(self._step, phase, batch, tensors)
 
     def _threaded(self, function: Callable[..., Any], *args: Any) -> Any:
-        threads = torch.get_num_threads()
-        if not self._one_thread or threads == 1:
-            return function(*args)
-        torch.set_num_threads(1)
-        try:
-            return function(*args)
-        finally:
-            torch.set_num_threads(threads)
+        return on_threads(1, function, *args) if self._one_thread else function(*args)
 
     def _step(self, phase: "Phase", batch: "Batch", tensors: list[Tensor]) -> tuple[Any, Any]:
         runtime = phase.runtime

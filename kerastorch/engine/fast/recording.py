@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kerastorch._torch import DispatchMode, tree_leaves, tree_map
 from kerastorch.engine.fast.purity import Impure
+from kerastorch.engine.fast.threads import PRODUCTS
 
 aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
@@ -116,7 +117,7 @@ class _Recorder(DispatchMode):
 
 
 def _is_small(func: Any, args: Sequence[Any], results: Sequence[Tensor]) -> bool:
-    if func in (aten.mm.default, aten.addmm.default, aten.bmm.default):
+    if func in PRODUCTS:
         return results[0].numel() * args[-1].shape[-2] <= 1 << 20
     heavy = any(word in func.__name__ for word in ("conv", "rnn", "attention", "linear"))
     return not heavy and all(result.numel() <= 1 << 15 and result.is_cpu for result in results)

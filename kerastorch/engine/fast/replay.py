@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kerastorch._torch import python_binding, without_autograd
-from kerastorch.engine.fast import rewriting
+from kerastorch.engine.fast import rewriting, threads
 from kerastorch.engine.fast.recording import Function, Recording
 
 aten = torch.ops.aten
@@ -19,6 +19,8 @@ def build_replay(recording: Recording, training: bool) -> Function:
     rewriting.pool_before_relu(graph)
     rewriting.drop_idle_views(graph)
     rewriting.reuse_memory(graph)
+    if recording.is_small:
+        threads.keep_split_sums(graph)
     state = _with_transposes(recording)
     for node in graph.nodes:
         if node.op == "call_function" and (binding := python_binding(node.target)):
