@@ -27,11 +27,12 @@ def keep_split_sums(graph: fx.Graph) -> None:
     products: list[Any] = [node for node in graph.nodes if node.target in PRODUCTS and threads > 1]
     for node in products:
         dtype = node.meta["results"][0][2]
-        operands = [_random(*argument.meta["layout"], dtype, generator) for argument in node.args]
+        operands = [_random(argument.meta["layout"], dtype, generator) for argument in node.args]
         if not torch.equal(node.target(*operands), on_threads(1, node.target, *operands)):
             node.target, node.args = on_threads, (threads, node.target, *node.args)
 
 
-def _random(shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+def _random(layout: Any, dtype: torch.dtype, generator: torch.Generator) -> Tensor:
+    shape, stride = layout
     span = 1 + sum(max(size - 1, 0) * step for size, step in zip(shape, stride, strict=True))
     return torch.randn(span, generator=generator, device="cpu").to(dtype).as_strided(shape, stride)
