@@ -68,3 +68,4 @@ def test_every_optimizer_gives_the_unsharded_weights(tmp_path):
 
 if __name__ == "__main__":
     compare(int(sys.argv[2]), sys.argv[1])
+    os._exit(0)  # A gloo thread that still holds the last collective would abort while Python shuts down.
