@@ -25,6 +25,7 @@ from kerastorch.engine.fast import memory, rewriting, traced
 from kerastorch.engine.fast.recording import record
 
 SPARSE = "sparse_categorical_crossentropy"
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript")
 
 
 @pytest.fixture(autouse=True)
@@ -387,7 +388,12 @@ def test_a_replayed_model_leaves_nothing_behind():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize(
-    "convert", [torch.fx.symbolic_trace, torch.jit.script, lambda module: torch.jit.trace(module, torch.ones(1, 4))]
+    "convert",
+    [
+        torch.fx.symbolic_trace,
+        pytest.param(lambda module: torch.jit.script(module), marks=needs_torchscript),
+        pytest.param(lambda module: torch.jit.trace(module, torch.ones(1, 4)), marks=needs_torchscript),
+    ],
 )
 def test_traced_and_scripted_modules_train(convert):
     fit_both_ways(lambda: convert(nn.Sequential(nn.Linear(4, 3))))

@@ -344,7 +344,8 @@ def test_a_config_cannot_ask_for_far_more_than_the_file_holds():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_scripted_and_compiled_modules_save_as_their_weights_are_named():
     net = network().eval()
-    for wrapped in (torch.jit.script(net), torch.compile(net, backend="eager")):
+    scripted = [torch.jit.script(net)] if hasattr(torch.jit, "script") else []  # PyTorch 2.16 has none.
+    for wrapped in (*scripted, torch.compile(net, backend="eager")):
         assert_computes_the_same(net, reloaded(wrapped, module=network().eval()), torch.randn(3, 4))
     assert_computes_the_same(net, kt.load_model("a.h5").module.cpu(), torch.randn(3, 4))
 
