@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kerastorch.layers.padding import pad_same
+from kerastorch.layers.noise import gate_noise
+from kerastorch.layers.padding import dilated, pad_same
 
 
 class ConvLSTM(nn.Module):
@@ -38,10 +38,10 @@ class ConvLSTM(nn.Module):
         self.sequences, self.states, self.reverse = sequences, states, reverse
 
     def forward(self, x: Tensor, *initial: Tensor) -> Any:
-        input_noise = self.draw_noise(x[:, 0], self.input_dropout)
+        input_noise = gate_noise(x[:, 0], self.input_dropout, 4, self.training)
         inputs = [self.gates(self.input, step, input_noise, self.same) for step in x.unbind(1)]
         hidden, cell = initial or [torch.zeros_like(inputs[0][0])] * 2
-        noise, outputs = self.draw_noise(hidden, self.recurrent_dropout), []
+        noise, outputs = gate_noise(hidden, self.recurrent_dropout, 4, self.training), []
         for step in inputs[::-1] if self.reverse else inputs:
             write, keep, new, show = map(torch.add, step, self.gates(self.recurrent, hidden, noise, True))
             cell = self.gate_activation(keep) * cell + self.gate_activation(write) * self.activation(new)
@@ -50,15 +50,10 @@ class ConvLSTM(nn.Module):
         y = torch.stack(outputs, 1) if self.sequences else hidden
         return (y, hidden, cell) if self.states else y
 
-    def draw_noise(self, like: Tensor, rate: float) -> list[Tensor]:
-        """A dropout mask for each gate, or none."""
-        return [F.dropout(torch.ones_like(like), rate) for _ in range(4 if self.training and rate else 0)]
-
     def gates(self, convolution: Any, x: Tensor, noise: list[Tensor], same: bool) -> list[Tensor]:
         if noise:
             return [self.gates(convolution, x * keep, [], same)[gate] for gate, keep in enumerate(noise)]
         x = x.movedim(-1, 1).contiguous()
         if same:
-            window = [(k - 1) * gap + 1 for k, gap in zip(convolution.kernel_size, convolution.dilation, strict=True)]
-            x = pad_same(x, window, convolution.stride)
+            x = pad_same(x, dilated(convolution.kernel_size, convolution.dilation), convolution.stride)
         return list(convolution(x).movedim(1, -1).chunk(4, -1))

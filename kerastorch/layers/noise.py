@@ -5,6 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def gate_noise(like: Tensor, rate: float, gates: int, training: bool) -> list[Tensor]:
+    """A dropout mask for each gate of a recurrent layer, or none."""
+    return [F.dropout(torch.ones_like(like), rate) for _ in range(gates if training and rate else 0)]
+
+
 class SharedDropout(nn.Module):
     """Dropout that makes one choice along all of `dims`."""
 

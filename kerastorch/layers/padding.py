@@ -7,6 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
+def dilated(kernel: Sequence[int], dilation: Sequence[int]) -> tuple[int, ...]:
+    """The window that a dilated kernel spans."""
+    return tuple((size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True))
+
+
 def same_padding(sizes: Sequence[int], window: Sequence[int], stride: Sequence[int]) -> tuple[int, ...]:
     """The padding, in F.pad's order, that leaves ceil(size / stride) places for a window."""
     padding: tuple[int, ...] = ()

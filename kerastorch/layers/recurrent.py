@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kerastorch.layers.noise import gate_noise
+
 
 class Recurrent(nn.Module):
     """Changes a one-layer, batch-first torch.nn RNN to Keras's rules.
@@ -94,8 +96,9 @@ class Recurrent(nn.Module):
         return y, [part[0] for part in (end if self.state_count > 1 else [end])]
 
     def run_steps(self, x: Tensor, state: list[Tensor], mask: Tensor | None) -> tuple[Tensor, list[Tensor]]:
-        input_noise = self.draw_noise(x[:, :1], self.input_dropout if self.dropout_per_gate else 0.0)
-        noise = self.draw_noise(state[0], self.recurrent_dropout)
+        input_rate = self.input_dropout if self.dropout_per_gate else 0.0
+        input_noise = gate_noise(x[:, :1], input_rate, self.gate_count, self.training)
+        noise = gate_noise(state[0], self.recurrent_dropout, self.gate_count, self.training)
         inputs = self.project(x, self.weight_ih_l0, getattr(self, "bias_ih_l0", None), input_noise)
         outputs = []
         for index, step_input in enumerate(inputs.unbind(1)):
@@ -105,10 +108,6 @@ class Recurrent(nn.Module):
             state = new
             outputs.append(state[0])
         return torch.stack(outputs, 1), state
-
-    def draw_noise(self, like: Tensor, rate: float) -> list[Tensor]:
-        """A dropout mask for each gate, or none."""
-        return [F.dropout(torch.ones_like(like), rate) for _ in range(self.gate_count if self.training and rate else 0)]
 
     def project(self, x: Tensor, weight: Tensor, bias: Tensor | None, noise: list[Tensor]) -> Tensor:
         if not noise:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kerastorch import layers
+from kerastorch.layers.padding import dilated
 from kerastorch.porting.builder import Builder, compact
 from kerastorch.porting.options import Options, as_tuple
 from kerastorch.porting.rules.activations import activate
@@ -66,7 +67,7 @@ def _convolve(
 ) -> Signal:
     rank = x.rank - 2
     kernel, stride, dilation = (o.sizes(key, rank, 1) for key in ("kernel_size", "strides", "dilation_rate"))
-    window = tuple((size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True))
+    window = dilated(kernel, dilation)
     mode = o.choice("padding", "valid", "same", "causal")
     shape = (x.shape[0], filters, *output_sizes(x, window, stride, mode))
     if mode == "same" and b.release.backend == "theano":

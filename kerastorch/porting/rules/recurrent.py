@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kerastorch import layers
 from kerastorch._torch import tree_map
+from kerastorch.layers.padding import dilated
 from kerastorch.porting.architecture import flatten
 from kerastorch.porting.builder import Builder, compact
 from kerastorch.porting.options import Options, class_and_options
@@ -122,7 +123,7 @@ def convolutional_lstm(b: Builder, o: Options, x: Any, initial_state: Any = ()) 
         reverse=bool(o.get("go_backwards")),
         weights=[replace(weight, folder="cell") for weight in weights[: 2 + bias]],
     )
-    window = [(size - 1) * gap + 1 for size, gap in zip(kernel, dilation, strict=True)]
+    window = dilated(kernel, dilation)
     sizes = (*output_sizes(replace(x, shape=x.shape[:-1]), window, stride, mode), filters)
     output, state = (Signal(None, (*x.shape[:count], *sizes), x.dtype) for count in (1 + sequences, 1))
     results = b.unpack(b.call(module, x, *initial), [output, state, state] if states else output)
